@@ -1,0 +1,1 @@
+"""Segmentation losses that know about anatomy."""

@@ -1,0 +1,1 @@
+"""What every layer shares: precision, devices, spacing and checks on values."""

@@ -1,0 +1,1 @@
+"""Offline work: from masks to a shape model."""

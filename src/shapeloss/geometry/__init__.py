@@ -1,0 +1,1 @@
+"""Distances, poses, resampling and weight maps, in physical units."""

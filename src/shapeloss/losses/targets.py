@@ -1,0 +1,93 @@
+"""Targets in every layout and type that users hold them in, read into one form."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shapeloss.core.checks import Problem, ValueChecks
+from shapeloss.core.logits import count_classes
+from shapeloss.core.tensors import is_readable, plain
+
+
+class Target(NamedTuple):
+    """A checked target.
+
+    Attributes:
+        values: Integer labels `(B, 1, *S)`, or float probabilities shaped like the logits.
+            Ignored voxels hold 0.
+        valid: Booleans `(B, 1, *S)`, false where ignored; `None` if known to be all true.
+    """
+
+    values: Tensor
+    valid: Tensor | None
+
+    def membership(self, classes: Sequence[int]) -> Tensor:
+        """How far each voxel `(B, 1, *S)` belongs to `classes`: booleans, or floats if soft."""
+        if not self.values.is_floating_point():
+            member = self.values == classes[0]
+            for label in classes[1:]:
+                member = member | (self.values == label)
+            return member
+        if self.values.shape[1] == 1:
+            return self.values
+        return torch.stack([self.values[:, label] for label in classes], 1).sum(1, keepdim=True)
+
+
+def read_target(target: Tensor, logits: Tensor, ignore_index: int, checks: ValueChecks) -> Target:
+    """Read labels `(B, *S)` or `(B, 1, *S)`, or probabilities shaped like `logits`."""
+    if not isinstance(target, Tensor):
+        raise TypeError(f"The target must be one tensor, but is a {type(target).__name__}.")
+    if target.device != logits.device:
+        raise ValueError(
+            f"The logits are on {logits.device} but the target is on {target.device}. Move it."
+        )
+    target = plain(target)
+    batch, channels, *size = logits.shape
+    if target.shape == logits.shape and (channels > 1 or target.is_floating_point()):
+        return _read_probabilities(target.to(logits.dtype), ignore_index, checks)
+    if target.shape == (batch, *size):
+        target = target.unsqueeze(1)
+    if target.shape != (batch, 1, *size):
+        raise ValueError(
+            f"For logits of shape {tuple(logits.shape)} the target must be labels of shape "
+            f"{(batch, *size)} or {(batch, 1, *size)}, or probabilities shaped like the logits, "
+            f"but has the shape {tuple(target.shape)}."
+        )
+    return _read_labels(target, count_classes(logits), ignore_index, checks)
+
+
+def _read_labels(labels: Tensor, classes: int, ignore_index: int, checks: ValueChecks) -> Target:
+    if labels.is_floating_point():
+        labels = labels.detach().float().round()
+    elif labels.dtype not in (torch.int16, torch.int32, torch.int64):
+        labels = labels.int()  # in uint8, -100 would compare equal to 156
+    if not 0 <= ignore_index < classes and _surely_within(labels, classes - 1):
+        return Target(labels.int() if labels.is_floating_point() else labels, None)
+    valid = labels != ignore_index
+    in_range = (labels >= 0) & (labels < classes)
+    checks.require(in_range | ~valid, Problem.LABEL, labels, classes - 1)
+    return Target(torch.where(in_range & valid, labels, 0).int(), valid)
+
+
+def _read_probabilities(values: Tensor, ignore_index: int, checks: ValueChecks) -> Target:
+    # Interpolation and softmax overshoot by a rounding error.
+    ceiling = 1 + 1e-5
+    if ignore_index not in (0, 1) and _surely_within(values, ceiling):
+        return Target(values, None)
+    if ignore_index in (0, 1) and values.shape[1] > 1:
+        valid = values.argmax(1, keepdim=True) != ignore_index
+    else:
+        valid = (values != ignore_index).all(1, keepdim=True)
+    in_range = (values >= 1 - ceiling) & (values <= ceiling)
+    checks.require(in_range | ~valid, Problem.PROBABILITY, values)
+    return Target(torch.where(in_range & valid, values, 0.0), valid)
+
+
+def _surely_within(values: Tensor, highest: float) -> bool:
+    """One pass that, on the CPU, spares clean targets all further checks and masks."""
+    if not is_readable(values) or values.numel() == 0:
+        return False
+    low, high = values.aminmax()
+    return bool(low >= 0 and high <= highest)

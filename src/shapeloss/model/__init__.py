@@ -1,0 +1,1 @@
+"""The shape model, its spatial transformer and its file format."""
