@@ -1,0 +1,1 @@
+"""The demo, and the small network that it shares with the examples."""

@@ -1,0 +1,6 @@
+"""Seeded phantoms whose truth is known, for tests, demos and benchmarks."""
+
+from shapeloss.synthetic.kidney import KIDNEY_MODES, KidneyShape, kidney_shape
+from shapeloss.synthetic.ultrasound import ultrasound_image
+
+__all__ = ["KIDNEY_MODES", "KidneyShape", "kidney_shape", "ultrasound_image"]
