@@ -1,0 +1,78 @@
+"""Boolean masks, from what users hold and from a network's scores."""
+
+from typing import TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+from shapeloss.core.tensors import plain, precise
+
+Image: TypeAlias = np.ndarray | Tensor
+
+
+def as_array(image: Image) -> np.ndarray:
+    """Bring an image to the host."""
+    if not isinstance(image, Tensor):
+        return np.asarray(image)
+    return (precise(image) if image.is_floating_point() else plain(image)).numpy(force=True)
+
+
+def as_mask(image: Image, name: str) -> np.ndarray:
+    """The foreground of a mask. Scores are refused, since nearly all of them are not zero."""
+    values = as_array(image)
+    if values.dtype.kind == "f":
+        whole = np.isfinite(values) & (values == values.round())
+        if not whole.all():
+            raise ValueError(
+                f"{name} must be a mask, but holds {values[~whole][0]:g}. "
+                "Threshold scores first, for instance with `> 0.5` or otsu_mask."
+            )
+    return values.astype(bool, copy=False)
+
+
+def as_masks(prediction: Image, target: Image) -> tuple[np.ndarray, np.ndarray]:
+    """Two masks of one shape."""
+    predicted, truth = as_mask(prediction, "prediction"), as_mask(target, "target")
+    if predicted.shape != truth.shape:
+        raise ValueError(
+            f"prediction and target must have one shape, but have {predicted.shape} and "
+            f"{truth.shape}."
+        )
+    return predicted, truth
+
+
+def require_one_case(mask: np.ndarray) -> None:
+    """Refuse batch and channel axes, which would be taken for directions in space."""
+    if mask.ndim not in (2, 3):
+        raise ValueError(
+            f"Expected one 2D or 3D mask, but got the shape {mask.shape}. "
+            "Index away the batch and channel axes."
+        )
+
+
+def otsu_mask(scores: Image) -> np.ndarray:
+    """Threshold scores where Otsu's method splits them best.
+
+    Otsu's method splits whatever it is given, even the noise of a blank slice. So pass a whole
+    volume, which gets one threshold. Constant scores give an empty mask.
+
+    Args:
+        scores: Foreground probabilities, of any shape.
+
+    Returns:
+        Booleans of that shape.
+
+    Examples:
+        >>> otsu_mask(np.array([0.0, 0.05, 0.3, 0.35]))
+        array([False, False,  True,  True])
+    """
+    from skimage.filters import threshold_otsu
+
+    values = as_array(scores).astype(np.float64)
+    if not np.isfinite(values).all():
+        raise ValueError("scores must be finite, but hold NaN or infinity. Did training diverge?")
+    if values.size == 0 or values.min() == values.max():
+        return np.zeros(values.shape, bool)
+    # Split at a bin's upper edge: its centre would cut through the bin that holds the background.
+    counts, edges = np.histogram(values, bins=256)
+    return values >= threshold_otsu(hist=(counts, edges[1:]))
