@@ -101,7 +101,7 @@ def _binary_sums(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The same for two classes, from one channel of log-odds."""
     # Like torch, count a voxel's cross-entropy by its total probability: zero padding has none.
-    mass = values.sum(1, keepdim=True) if values.shape[1] == 2 else valid
+    mass = values.sum(1, keepdim=True) if values.shape[1] == 2 else None
     return _BinarySums.apply(logits, values[:, -1:], mass, valid)
 
 
@@ -114,6 +114,7 @@ class _BinarySums(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         odds, truth = log_odds(logits, (1,)), truth.to(logits.dtype)
         work = F.softplus(odds, threshold=40)
+        mass = valid if mass is None else mass
         if mass is not None:
             work.mul_(mass)
         entropy = work.addcmul_(odds, truth, value=-1).sum()
@@ -132,6 +133,7 @@ class _BinarySums(torch.autograd.Function):
         ctx: Any, by_entropy: Tensor, by_overlap: Tensor, by_sizes: Tensor
     ) -> tuple[Tensor | None, ...]:
         logits, truth, mass, valid = ctx.saved_tensors
+        mass = valid if mass is None else mass
         by_overlap, by_sizes = by_overlap[..., None], by_sizes[..., None]
         truth, odds = truth.to(logits.dtype), log_odds(logits, (1,))
         predicted = odds.sigmoid()

@@ -61,10 +61,16 @@ def read_target(target: Tensor, logits: Tensor, ignore_index: int, checks: Value
 def _read_labels(labels: Tensor, classes: int, ignore_index: int, checks: ValueChecks) -> Target:
     if labels.is_floating_point():
         labels = labels.detach().float().round()
-    elif labels.dtype not in (torch.int16, torch.int32, torch.int64):
-        labels = labels.int()  # in uint8, -100 would compare equal to 156
+    elif labels.dtype == torch.bool:
+        labels = labels.to(torch.uint8)
+    elif labels.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        labels = labels.long()  # torch stores these types, but hardly computes in them
+    # A narrow type wraps what it is compared with: in uint8, -100 equals 156.
+    narrow = labels.element_size() < 4
     if not 0 <= ignore_index < classes and _surely_within(labels, classes - 1):
-        return Target(labels.int() if labels.is_floating_point() else labels, None)
+        widen = labels.is_floating_point() or (narrow and classes > 127)
+        return Target(labels.int() if widen else labels, None)
+    labels = labels.int() if narrow else labels
     valid = labels != ignore_index
     in_range = (labels >= 0) & (labels < classes)
     checks.require(in_range | ~valid, Problem.LABEL, labels, classes - 1)
@@ -90,4 +96,4 @@ def _surely_within(values: Tensor, highest: float) -> bool:
     if not is_readable(values) or values.numel() == 0:
         return False
     low, high = values.aminmax()
-    return bool(low >= 0 and high <= highest)
+    return low.item() >= 0 and high.item() <= highest
