@@ -1,0 +1,110 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageFilter
+
+from shapeloss.io import read_image, read_mask
+
+RADII = np.hypot(*np.ogrid[-17:23, -20:36])
+DISC = RADII < 14
+CLASSES = DISC.astype(np.uint8) + (RADII < 6)
+WHITE = Image.fromarray(np.uint8(DISC * 255))
+NOISE = np.random.default_rng(0).integers(0, 256, (40, 56, 3), dtype=np.uint8)
+
+
+def with_palette(indices, colours):
+    picture = Image.fromarray(np.uint8(indices))
+    picture.putpalette(np.ravel(colours).tolist())
+    return picture
+
+
+def on_transparency(grey, alpha=WHITE):
+    picture = Image.new("RGB", WHITE.size, (grey,) * 3)
+    picture.putalpha(alpha)
+    return picture
+
+
+PICTURES = {
+    **{mode: (WHITE.convert(mode), DISC) for mode in ("1", "L", "LA", "P", "RGB", "RGBA", "F")},
+    "16 bits": (Image.fromarray(np.uint16(DISC * 65535)), DISC),
+    "classes as RGB": (Image.fromarray(CLASSES).convert("RGB"), CLASSES),
+    "colour palette": (with_palette(CLASSES, [[9, 0, 80], [200, 0, 0], [0, 90, 0]]), CLASSES),
+    "grey palette": (with_palette(CLASSES, [[0] * 3, [128] * 3, [255] * 3]), CLASSES),
+    "white first": (with_palette(~DISC, [[255] * 3, [0] * 3]), DISC),
+    "white on transparency": (on_transparency(255), DISC),
+    "black on transparency": (on_transparency(0), DISC),
+    "empty": (Image.new("RGBA", WHITE.size, "black"), np.zeros_like(DISC)),
+}
+
+
+@pytest.mark.parametrize("kind", PICTURES)
+def test_a_picture_reads_as_the_labels_it_shows(tmp_path, kind):
+    picture, expected = PICTURES[kind]
+    for suffix in [".TIF"] if kind == "F" else [".png", ".TIF"]:
+        picture.save(tmp_path / f"mask{suffix}")
+        labels, spacing = read_mask(tmp_path / f"mask{suffix}")
+        assert np.array_equal(labels, expected)
+        assert (labels.dtype, spacing) == (np.uint8, None)
+
+
+def test_a_tiff_stack_is_a_volume(tmp_path):
+    stack = np.stack([CLASSES, CLASSES[::-1], CLASSES * 0])
+    first, *rest = map(Image.fromarray, stack)
+    first.save(tmp_path / "stack.tiff", save_all=True, append_images=rest)
+    assert np.array_equal(read_mask(tmp_path / "stack.tiff")[0], stack)
+
+
+@pytest.mark.parametrize("quality", [30, 75, 95, 100])
+def test_a_mask_that_went_through_jpeg_is_refused(tmp_path, quality):
+    WHITE.save(tmp_path / "mask.jpg", quality=quality)
+    Image.open(tmp_path / "mask.jpg").save(tmp_path / "mask.png")
+    with pytest.raises(ValueError, match=r"mask\.png: .*JPEG"):
+        read_mask(tmp_path / "mask.png")
+
+
+@pytest.mark.parametrize(
+    ("picture", "cause"),
+    [
+        (Image.fromarray(NOISE), "photograph"),
+        (Image.fromarray(NOISE).convert("P"), "grey levels"),
+        (Image.fromarray(NOISE[..., 0]).filter(ImageFilter.GaussianBlur(1)), "grey levels"),
+        (WHITE.resize((90, 70), Image.Resampling.BILINEAR), "grey levels"),
+        (on_transparency(255, WHITE.filter(ImageFilter.BLUR)), "transparency"),
+    ],
+)
+def test_what_is_no_mask_is_refused(tmp_path, picture, cause):
+    picture.save(tmp_path / "scan.png")
+    with pytest.raises(ValueError, match=rf"scan\.png: .*{cause}"):
+        read_mask(tmp_path / "scan.png")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["mask.png", "mask.tif"])
+@pytest.mark.parametrize("kept", [0, 0.1, 0.6])
+def test_a_truncated_picture_is_refused(tmp_path, name, kept):
+    path = tmp_path / name
+    WHITE.save(path)
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
+    with pytest.raises(ValueError, match=f"{name}: .*truncated"):
+        read_mask(path)
+
+
+def test_an_absurd_header_is_refused(tmp_path):
+    path = tmp_path / "mask.png"
+    WHITE.save(path)
+    content = bytearray(path.read_bytes())
+    content[16:24] = struct.pack(">II", 10**6, 10**6)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="over the limit"):
+        read_mask(path)
+
+
+@pytest.mark.parametrize(
+    "stored", [NOISE[..., 0], NOISE[..., [0, 0, 0]], NOISE[..., 0] * np.uint16(257)]
+)
+def test_an_image_keeps_its_intensities(tmp_path, stored):
+    Image.fromarray(stored).save(tmp_path / "scan.png")
+    assert np.allclose(read_image(tmp_path / "scan.png")[0], np.atleast_3d(stored)[..., 0])

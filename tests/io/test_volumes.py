@@ -1,0 +1,151 @@
+import gzip
+import itertools
+import re
+
+import nibabel as nib
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from shapeloss.io import read_image, read_mask
+
+MASK = np.random.default_rng(0).integers(0, 3, (15, 16, 17), dtype=np.uint8)
+SPACING = (0.7, 1.1, 2.5)
+AFFINE = np.diag([*SPACING, 1])
+SUFFIXES = [".nii", ".nii.gz", ".nrrd", ".mha"]
+
+
+def assert_reads(path, mask=MASK, spacing=SPACING, **options):
+    labels, found = read_mask(path, **options)
+    assert np.array_equal(labels, mask)
+    assert (labels.dtype, labels.flags.c_contiguous, found) == (np.uint8, True, spacing)
+
+
+def assert_refused(path, cause, **options):
+    with pytest.raises(ValueError, match=f"{re.escape(path.name)}: .*{cause}"):
+        read_mask(path, **options)
+
+
+def write_itk(path, code="RAS", compressed=False):
+    image = sitk.GetImageFromArray(MASK.T)
+    image.SetSpacing(SPACING)
+    image.SetDirection((-1, 0, 0, 0, -1, 0, 0, 0, 1))
+    sitk.WriteImage(sitk.DICOMOrient(image, code), path, compressed)
+    return path
+
+
+def write_slicer(path, layers, segments):
+    header = [
+        "NRRD0004\ntype: uchar\ndimension: 4\nspace: right-anterior-superior",
+        f"sizes: {len(layers)} 15 16 17\nkinds: list domain domain domain\nencoding: raw",
+        "space directions: none (0.7,0,0) (0,1.1,0) (0,0,2.5)\nspace origin: (0,0,0)",
+    ]
+    for index, segment in enumerate(segments):
+        fields = zip(("Name", "Layer", "LabelValue"), segment, strict=True)
+        header += [f"Segment{index}_{key}:={value}" for key, value in fields]
+    path.write_bytes("\n".join(header).encode() + b"\n\n" + np.uint8(layers).tobytes("F"))
+    return path
+
+
+def test_all_48_stored_orientations_agree(tmp_path):
+    for axes in itertools.permutations(range(3)):
+        for signs in itertools.product((1, -1), repeat=3):
+            stored = nib.Nifti1Image(MASK, AFFINE).as_reoriented(np.c_[axes, signs])
+            nib.save(stored, tmp_path / "mask.nii")
+            assert_reads(tmp_path / "mask.nii")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("code", ["RAS", "LPS", "IPL"])
+def test_formats_agree_for_masks_and_images(tmp_path, suffix, code):
+    path = write_itk(tmp_path / f"mask{suffix}", code)
+    assert_reads(path)
+    image, spacing = read_image(path)
+    assert np.array_equal(image, MASK)
+    assert (image.dtype, spacing) == (np.float32, SPACING)
+
+
+def test_an_oblique_scan_takes_the_nearest_axes(tmp_path):
+    tilt = nib.affines.from_matvec(Rotation.from_rotvec([0.3, -0.2, 0.25]).as_matrix())
+    nib.save(nib.Nifti1Image(MASK, tilt @ AFFINE), tmp_path / "mask.nii")
+    assert_reads(tmp_path / "mask.nii")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_upper_case_spaces_and_accents(tmp_path, suffix):
+    path = write_itk(tmp_path / f"mask{suffix}")
+    assert_reads(str(path.rename(tmp_path / f"rein gauche é 1.2{suffix.upper()}")))
+
+
+@pytest.mark.parametrize("stored", [MASK[..., None], MASK * 1.01 - 0.012, MASK.astype(">i2")])
+def test_a_trailing_axis_and_other_number_types(tmp_path, stored):
+    nib.save(nib.Nifti1Image(stored, AFFINE), tmp_path / "mask.nii.gz")
+    np.save(tmp_path / "mask.npy", stored)
+    assert_reads(tmp_path / "mask.nii.gz")
+    assert_reads(tmp_path / "mask.npy", spacing=None)
+
+
+def test_metres_read_as_millimetres(tmp_path):
+    image = nib.Nifti1Image(MASK, np.diag([0.0007, 0.0011, 0.0025, 1]))
+    image.header.set_xyzt_units("meter")
+    nib.save(image, tmp_path / "mask.nii")
+    assert_reads(tmp_path / "mask.nii")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("trailing_axis", [False, True])
+def test_a_slice_reads_as_the_picture_it_was_converted_from(tmp_path, suffix, trailing_axis):
+    Image.fromarray(MASK[0]).save(tmp_path / "mask.png")
+    image = sitk.ReadImage(tmp_path / "mask.png")
+    image.SetSpacing((0.5, 2.0))
+    image = sitk.JoinSeries([image]) if trailing_axis else image
+    for stored in (image, image[::-1]):
+        sitk.WriteImage(stored, tmp_path / f"mask{suffix}")
+        assert_reads(tmp_path / f"mask{suffix}", MASK[0], (2.0, 0.5))
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("kept", [0, 0.02, 0.6, 0.97])
+def test_a_truncated_file_is_refused(tmp_path, suffix, compressed, kept):
+    path = write_itk(tmp_path / f"mask{suffix}", compressed=compressed)
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
+    assert_refused(path, "truncated")
+
+
+def test_absurd_headers_are_refused(tmp_path):
+    header = nib.Nifti1Header()
+    header.set_data_shape((30000,) * 3)
+    files = {
+        "a.nii.gz": gzip.compress(header.binaryblock + bytes(100)),
+        "a.nrrd": b"NRRD0004\ntype: uchar\ndimension: 3\nsizes: 9999 9999 9999\nencoding: raw\n\n0",
+        "a.mha": b"NDims = 3\nDimSize = 9999 9999 9999\nElementType = MET_UCHAR\n"
+        b"ElementDataFile = LOCAL\n0",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+        assert_refused(tmp_path / name, "over the limit")
+
+
+def test_a_series_and_channels_are_refused(tmp_path):
+    nib.save(nib.Nifti1Image(np.stack([MASK, MASK], -1), AFFINE), tmp_path / "series.nii")
+    assert_refused(tmp_path / "series.nii", "2D or 3D")
+    assert_refused(write_slicer(tmp_path / "a.nrrd", [MASK == 1, MASK == 2], []), "2 values per")
+
+
+def test_overlapping_segments_need_a_choice(tmp_path):
+    segments = [("cortex", 0, 1), ("tumour", 0, 2), ("whole kidney", 1, 1)]
+    path = write_slicer(tmp_path / "a.seg.nrrd", [MASK, MASK > 0], segments)
+    assert_reads(path, MASK == 2, segment="tumour")
+    assert_reads(path, MASK > 0, segment="whole kidney")
+    assert_refused(path, "overlap.*'cortex', 'tumour', 'whole kidney'")
+    assert_refused(path, "no segment 'liver'.*'cortex'", segment="liver")
+
+
+@pytest.mark.parametrize(("stored", "read"), [(1, 2), (5, 5)])
+def test_layers_that_do_not_overlap_merge(tmp_path, stored, read):
+    layers = [MASK == 1, (MASK == 2) * stored]
+    path = write_slicer(tmp_path / "a.seg.nrrd", layers, [("a", 0, 1), ("b", 1, stored)])
+    assert_reads(path, np.where(MASK == 2, read, MASK))
