@@ -1,6 +1,8 @@
 """The checked entry point, and the operator that picks a backend."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from shapeloss.geometry.distance.portable import portable_distance
 
 MAX_SIDE = 1 << 16
 MAX_VOXELS = 1 << 30
+
+_OPERATOR = "shapeloss::distance_map"
 
 
 def signed_distance(
@@ -78,13 +82,27 @@ def _check_mask(mask: Tensor) -> None:
         )
 
 
-@torch.library.custom_op("shapeloss::distance_map", mutates_args=())
-def _operator(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
+def _compute(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
     if mask.numel() == 0:
-        return _blank(mask, spacing, truncate)
-    return portable_distance(mask.contiguous(), spacing.float().contiguous(), truncate)
+        return _allocate(mask, spacing, truncate)
+    return _backend(mask.device)(mask.contiguous(), spacing.float().contiguous(), truncate)
 
 
-@_operator.register_fake
-def _blank(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
+def _allocate(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
     return mask.new_empty(mask.shape, dtype=torch.float32)
+
+
+@functools.cache
+def _backend(device: torch.device) -> Callable[[Tensor, Tensor, float | None], Tensor]:
+    if device.type == "cpu":
+        from shapeloss.geometry.distance.cpu import cpu_distance
+
+        return cpu_distance
+    return portable_distance
+
+
+# A custom operator, so that torch.compile keeps the kernels in its graph. It is spelled out because
+# the torch.library.custom_op decorator imports the compiler on its first call, which takes seconds.
+torch.library.define(_OPERATOR, "(Tensor mask, Tensor spacing, float? truncate) -> Tensor")
+torch.library.impl(_OPERATOR, "default", _compute)
+torch.library.register_fake(_OPERATOR, _allocate)
