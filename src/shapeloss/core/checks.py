@@ -20,6 +20,7 @@ class Problem(IntEnum):
     WEIGHT = 3
     SPACING = 4
     UNITS = 5
+    MEMBERSHIP = 6
 
 
 _MESSAGES = {
@@ -32,6 +33,10 @@ _MESSAGES = {
         "{value:g}. Rescale it, or pass ignore_index={value:g} to leave those voxels out."
     ),
     Problem.WEIGHT: "Weights must be finite and not negative, but one is {value:g}.",
+    Problem.MEMBERSHIP: (
+        "Expected a mask or probabilities, from 0 to 1, but found {value:g}. Pick one label with "
+        "`labels == k`, turn logits into probabilities, or give several classes as integers."
+    ),
     Problem.SPACING: "spacing must be positive and finite, but holds {value:g}.",
     Problem.UNITS: (
         "At a spacing of {value:g} the organ is absurdly large or small for a shape model whose "

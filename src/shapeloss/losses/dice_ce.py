@@ -86,8 +86,8 @@ def _softmax_sums(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed cross-entropy, then `Σ p y` and `Σ p + Σ y`, both `(B, C - 1)`."""
     if not values.is_floating_point():
-        values = values == torch.arange(logits.shape[1], device=logits.device)[:, None]
-        values = (values if valid is None else values & valid).to(logits.dtype)
+        values = torch.zeros_like(logits).scatter_(1, values.long(), 1.0)
+        values = values if valid is None else values.mul_(valid)
     log_probabilities = logits.log_softmax(1)
     predicted, truth = log_probabilities[:, 1:].exp(), values[:, 1:]
     if valid is not None:

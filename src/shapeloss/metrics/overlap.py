@@ -75,7 +75,7 @@ def etdrs_regions(
             f"central millimetre around ({scan:g}, {column:g}) is not resolved. Give spacing in "
             "millimetres (not micrometres?), and a center inside the volume."
         )
-    regions = {"csf": subfield, "3mm": central, "ring": central & ~subfield, "full": np.True_}
+    regions = {"csf": subfield, "3mm": central, "ring": central & ~subfield, "full": radius >= 0}
     return {name: np.broadcast_to(region, tuple(shape)) for name, region in regions.items()}
 
 
