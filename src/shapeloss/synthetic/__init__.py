@@ -1,6 +1,14 @@
 """Seeded phantoms whose truth is known, for tests, demos and benchmarks."""
 
 from shapeloss.synthetic.kidney import KIDNEY_MODES, KidneyShape, kidney_shape
+from shapeloss.synthetic.oct import OCTVolume, oct_volume
 from shapeloss.synthetic.ultrasound import ultrasound_image
 
-__all__ = ["KIDNEY_MODES", "KidneyShape", "kidney_shape", "ultrasound_image"]
+__all__ = [
+    "KIDNEY_MODES",
+    "KidneyShape",
+    "OCTVolume",
+    "kidney_shape",
+    "oct_volume",
+    "ultrasound_image",
+]
