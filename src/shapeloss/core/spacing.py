@@ -20,12 +20,16 @@ def spacing_tuple(spacing: Any, dims: int) -> tuple[float, ...]:
     if spacing is None:
         return (1.0,) * dims
     steps = spacing.tolist() if isinstance(spacing, Tensor | np.ndarray) else spacing
-    if not isinstance(steps, Sequence) or len(steps) != dims or isinstance(steps[0], Sequence):
+    if not isinstance(steps, Sequence) or len(steps) != dims or not all(map(_is_number, steps)):
         raise ValueError(f"spacing must hold {dims} numbers, one per axis, but is {spacing!r}.")
     for step in steps:
         if not 0 < step < math.inf:
             raise error_for(Problem.SPACING, step)
     return tuple(float(step) for step in steps)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) or getattr(value, "ndim", None) == 0
 
 
 def batch_spacing(spacing: Spacing | None, like: Tensor, checks: ValueChecks) -> Tensor:

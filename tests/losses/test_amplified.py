@@ -1,0 +1,217 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.ndimage import gaussian_filter1d
+from scipy.special import softmax, xlogy
+
+from shapeloss.losses.amplification import amplified_cross_entropy, amplified_mse
+from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
+
+each_function = pytest.mark.parametrize("loss", [amplified_cross_entropy, amplified_mse])
+each_module = pytest.mark.parametrize("module", [AmplifiedCrossEntropyLoss, AmplifiedMSELoss])
+
+
+def random_case(device, channels=2, size=(5, 16), soft=False):
+    logits = 2 * torch.randn(3, channels, *size, device=device)
+    if soft:
+        scores = torch.randn_like(logits)
+        return logits, scores.sigmoid() if channels == 1 else scores.softmax(1)
+    return logits, torch.randint(max(channels, 2), (3, *size), device=device)
+
+
+def as_distributions(logits, target):
+    """NumPy probabilities `(B, classes, *S)` of the prediction and of the target."""
+    z, y = logits.cpu().double().numpy(), target.cpu().numpy()
+    if z.shape[1] == 1:
+        z = np.concatenate([0 * z, z], 1)
+    if y.ndim < z.ndim:
+        y = np.moveaxis(np.eye(z.shape[1])[y], -1, 1)
+    return softmax(z, 1), np.concatenate([1 - y, y], 1) if y.shape[1] == 1 else y
+
+
+def equation_3(width, peak):
+    v = np.ones(width)
+    v[width // 4 : 3 * width // 4] = peak
+    return gaussian_filter1d(v, width / 16, mode="nearest")
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4])
+@pytest.mark.parametrize("size", [(5, 32), (3, 4, 16)])
+@pytest.mark.parametrize("soft", [False, True])
+class TestEquation4:
+    def test_cross_entropy_up_to_its_constant(self, device, channels, size, soft):
+        logits, target = random_case(device, channels, size, soft)
+        p, y = as_distributions(logits, target)
+        w = equation_3(size[-1], 8)
+        literal = -xlogy(y, p).sum(1).mean() - 8 * xlogy(w * y, w * p).sum(1).mean()
+        value = AmplifiedCrossEntropyLoss.paper()(logits, target).item()
+        assert value == pytest.approx(literal + 8 * xlogy(w, w).mean(), rel=1e-5)
+
+    def test_squared_error(self, device, channels, size, soft):
+        logits, target = random_case(device, channels, size, soft)
+        p, y = as_distributions(logits, target)
+        w = equation_3(size[-1], 32)
+        literal = ((y - p) ** 2).mean() + ((w * y - w * p) ** 2).mean()
+        assert AmplifiedMSELoss.paper()(logits, target).item() == pytest.approx(literal, rel=1e-5)
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("flat", [{"peak": 1.0}, {"amplified_weight": 0.0, "normalize": False}])
+def test_without_a_peak_it_is_torchs_cross_entropy(device, channels, reduction, weighted, flat):
+    logits, labels = random_case(device, channels)
+    labels[0, :2] = -100
+    weights = torch.rand(channels, device=device) if weighted else None
+    criterion = AmplifiedCrossEntropyLoss(class_weights=weights, reduction=reduction, **flat)
+    expected = F.cross_entropy(logits, labels, weights, reduction=reduction)
+    torch.testing.assert_close(criterion(logits, labels), expected)
+
+
+def test_one_channel_with_class_weights_is_torchs_pos_weight(device):
+    logits, target = random_case(device, channels=1, soft=True)
+    ours = amplified_cross_entropy(logits, target, peak=1, class_weights=[1, 3], reduction="sum")
+    three = torch.tensor(3.0, device=device)
+    expected = F.binary_cross_entropy_with_logits(logits, target, pos_weight=three, reduction="sum")
+    torch.testing.assert_close(ours, expected)
+
+
+def test_zero_logits_on_one_channel_cost_ln_2(device):
+    logits, labels = torch.zeros(1, 1, 4, 8, device=device), torch.ones(1, 4, 8, device=device)
+    assert amplified_cross_entropy(logits, labels).item() == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3])
+@pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("shape", [(16,), (5, 1), (5, 16), (3, 5, 16), (3, 1, 5, 16), (3, 1, 16)])
+@each_function
+def test_every_option_at_once(device, loss, channels, one_hot, normalize, shape):
+    logits, labels = random_case(device, channels)
+    p, y = as_distributions(logits, labels)
+    rng = np.random.default_rng(0)
+    weight_map, by_class = rng.uniform(0, 4, shape), rng.uniform(0.5, 2, y.shape[1])
+    kept = rng.random(labels.shape) < 0.7
+    counts = by_class[labels.cpu().numpy()] * kept
+    w = weight_map[:, 0] if len(shape) == 4 else weight_map
+    if loss is amplified_mse:
+        errors, weights = ((p - y) ** 2).mean(1), 0.5 + 2 * w**2
+    else:
+        errors, weights = -xlogy(y, p).sum(1), 0.5 + 2 * w
+    expected = (errors * weights * counts).sum() / (counts * (weights if normalize else 1)).sum()
+
+    target = torch.tensor(y[:, -channels:]).float().to(device) if one_hot else labels[:, None]
+    value = loss(
+        logits,
+        target.masked_fill(torch.tensor(~kept[:, None], device=device), 255),
+        weight_map=weight_map,
+        base_weight=0.5,
+        amplified_weight=2,
+        class_weights=by_class,
+        normalize=normalize,
+        ignore_index=255,
+    )
+    assert value.item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("criterion", "ratio"),
+    [
+        (AmplifiedCrossEntropyLoss(reduction="none"), 65 / 9),
+        (AmplifiedMSELoss(reduction="none"), 7),
+        (AmplifiedMSELoss.paper(reduction="none"), 1025 / 2),
+    ],
+)
+def test_how_far_the_centre_outweighs_the_edge(device, criterion, ratio):
+    for width in (512, 97):
+        logits = torch.zeros(1, 2, 1, width, device=device)
+        errors = criterion(logits, torch.ones(1, 1, width, device=device)).flatten()
+        assert (errors[width // 2] / errors[0]).item() == pytest.approx(ratio, rel=0.01)
+
+
+@each_module
+def test_a_map_per_call_replaces_the_modules_for_that_call(device, module):
+    case, first, second = random_case(device), 5 * torch.rand(16), 5 * torch.rand(5, 16)
+    criterion = module(first)
+    assert criterion(*case, weight_map=second) == module(second)(*case)
+    assert criterion(*case) == module()(*case, weight_map=first) != module(second)(*case)
+
+
+def test_functions_and_modules_share_their_defaults(device):
+    case = random_case(device)
+    assert amplified_cross_entropy(*case) == AmplifiedCrossEntropyLoss()(*case)
+    assert amplified_mse(*case) == AmplifiedMSELoss()(*case)
+
+
+@each_function
+@pytest.mark.parametrize("channels", [1, 2, 3])
+@pytest.mark.parametrize("soft", [False, True])
+def test_gradients_reach_the_logits_and_the_map(device, loss, channels, soft):
+    logits, target = random_case(device, channels, (2, 3), soft)
+    inputs = logits.double().requires_grad_(), (1 + logits[0, 0].double().abs()).requires_grad_()
+    by_class = [1.0, 2.0, 0.5][: max(channels, 2)]
+    assert torch.autograd.gradcheck(
+        lambda x, w: loss(x, target, weight_map=w, class_weights=by_class), inputs
+    )
+
+
+@each_function
+def test_weights_that_are_all_zero_cost_nothing(device, loss):
+    logits, labels = random_case(device)
+    value = loss(logits.requires_grad_(), labels, weight_map=np.zeros(16), base_weight=0)
+    assert value == 0
+    assert (torch.autograd.grad(value, logits)[0] == 0).all()
+
+
+def test_a_map_made_during_validation_is_copied_and_trains(device):
+    with torch.inference_mode():
+        weight_map = torch.full((16,), 2.0, device=device)
+        criterion = AmplifiedMSELoss(weight_map, class_weights=[1, 2])
+        weight_map.zero_()
+    logits, labels = random_case(device)
+    criterion(logits.requires_grad_(), labels).backward()
+    assert (criterion.weight_map == 2).all()
+    assert logits.grad.any()
+
+
+@each_module
+def test_compiled_it_follows_a_changing_width(device, module):
+    torch.compiler.reset()
+    compiled = torch.compile(module(class_weights=[1, 2]), fullgraph=True, backend="aot_eager")
+    for width in (16, 24, 50):
+        case = random_case(device, size=(5, width))
+        torch.testing.assert_close(compiled(*case), module(class_weights=[1, 2])(*case))
+
+
+def test_compiled_it_reports_a_bad_map_later(device):
+    torch.compiler.reset()
+    criterion, weight_map = AmplifiedMSELoss(), torch.full((16,), -3.0, device=device)
+    compiled = torch.compile(criterion, fullgraph=True, backend="aot_eager")
+    assert compiled(*random_case(device), weight_map=weight_map).isnan()
+    with pytest.raises(ValueError, match="-3"):
+        criterion.check()
+
+
+@each_module
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weight_map": [1, -2]}, "-2"),
+        ({"weight_map": [1, math.nan]}, "nan"),
+        ({"weight_map": np.ones(5)}, r"but has \(5,\)"),
+        ({"weight_map": np.ones((2, 5, 16))}, "per sample"),
+        ({"weight_map": np.ones((3, 2, 5, 16))}, "per sample"),
+        ({"class_weights": [1, 2, 3]}, "must hold 2 numbers"),
+        ({"class_weights": [1, math.inf]}, "inf"),
+        ({"base_weight": -1}, "base_weight"),
+        ({"base_weight": 0, "amplified_weight": 0}, "not both 0"),
+        ({"peak": math.nan}, "peak"),
+        ({"reduction": "average"}, "average"),
+    ],
+)
+def test_bad_options_are_named(device, module, options, message):
+    with pytest.raises(ValueError, match=message):
+        module(**options)(*random_case(device))

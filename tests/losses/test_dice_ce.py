@@ -1,0 +1,73 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from shapeloss.losses.dice_ce import dice_cross_entropy
+
+
+def random_case(channels, size, device):
+    logits = (3 * torch.randn(3, channels, *size)).to(device).requires_grad_()
+    return logits, torch.randint(max(channels, 2), (3, 1, *size), device=device)
+
+
+def assert_same_with_gradients(ours, theirs, logits):
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (ours, theirs)))
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4])
+@pytest.mark.parametrize("size", [(7, 9), (4, 5, 6)])
+@pytest.mark.parametrize("kind", ["labels", "soft", "padded"])
+def test_equals_monai(device, channels, size, kind):
+    monai = pytest.importorskip("monai.losses")
+    logits, target = random_case(channels, size, device)
+    target[0] = 0
+    if kind != "labels":
+        target = torch.rand_like(logits) if channels == 1 else torch.randn_like(logits).softmax(1)
+    if kind == "padded":
+        target[..., :2] = 0
+    several = channels > 1
+    reference = monai.DiceCELoss(
+        include_background=not several,
+        to_onehot_y=several and kind == "labels",
+        softmax=several,
+        sigmoid=not several,
+    )
+    assert_same_with_gradients(
+        dice_cross_entropy(logits, target), reference(logits, target.float()), logits
+    )
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3])
+def test_ignoring_is_cropping(device, channels):
+    logits, labels = random_case(channels, (6, 8), device)
+    labels[0] = labels[..., :3] = -100
+    cropped = dice_cross_entropy(logits[1:, ..., 3:], labels[1:, ..., 3:])
+    assert_same_with_gradients(dice_cross_entropy(logits, labels), cropped, logits)
+
+
+def test_one_and_two_channels_agree_exactly(device):
+    logits, labels = random_case(2, (6, 8), device)
+    one_channel = dice_cross_entropy(logits[:, 1:] - logits[:, :1], labels)
+    assert one_channel == dice_cross_entropy(logits, labels)
+
+
+@pytest.mark.parametrize("channels", [2, 3])
+def test_a_sure_and_right_prediction_costs_nothing(device, channels):
+    _, labels = random_case(channels, (6, 8), device)
+    logits = 1e4 * F.one_hot(labels[:, 0], channels).movedim(-1, 1).float()
+    assert dice_cross_entropy(logits, labels) == 0
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3])
+@pytest.mark.parametrize("ignoring", [False, True])
+@pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
+def test_derivatives(device, channels, ignoring, check):
+    logits, labels = random_case(channels, (2, 2), device)
+    logits = logits.double()
+    soft = (0.1 + 0.8 * torch.rand_like(logits)).requires_grad_()
+    labels[0, 0, 0] = -100 if ignoring else 0
+    assert check(lambda x: dice_cross_entropy(x, labels), logits)
+    assert check(
+        lambda x, y: dice_cross_entropy(x, y.masked_fill(labels < 0, -100)), (logits, soft)
+    )

@@ -1,0 +1,120 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.ndimage import gaussian_filter
+
+from shapeloss import metrics
+
+
+def blobs(seed, shape):
+    noise = gaussian_filter(np.random.default_rng(seed).normal(size=shape), 1.5)
+    return noise > np.quantile(noise, 0.7)
+
+
+def outline(mask, spacing):
+    padded = np.pad(mask, 1)
+    faces = [np.roll(padded, step, axis) for axis in range(mask.ndim) for step in (-1, 1)]
+    return np.argwhere(padded & ~np.all(faces, 0)) * spacing
+
+
+def test_dice_counts_voxels_of_arrays_and_tensors(device):
+    a, b, region = (blobs(seed, (20, 30)) for seed in range(3))
+    ours, theirs = ({*map(tuple, np.argwhere(mask & region))} for mask in (a, b))
+    expected = 2 * len(ours & theirs) / (len(ours) + len(theirs))
+    assert metrics.dice(a, 255 * b, region) == expected
+    tensor = torch.tensor(a, dtype=torch.bfloat16, device=device, requires_grad=True)
+    assert metrics.dice(tensor, b, region) == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("shape", "spacing"), [((30, 21), (0.5, 2)), ((6, 12, 15), (5, 1, 0.7))])
+def test_surface_distances_equal_brute_force(seed, shape, spacing):
+    a, b = blobs(seed, shape), blobs(seed + 10, shape)
+    pairs = np.linalg.norm(outline(a, spacing)[:, None] - outline(b, spacing), axis=-1)
+    there, back = pairs.min(1), pairs.min(0)
+    expected = (
+        max(*there, *back),
+        max(np.quantile(there, 0.95), np.quantile(back, 0.95)),
+        np.mean([*there, *back]),
+    )
+    assert metrics.surface_distances(a, b, spacing=spacing) == pytest.approx(expected)
+    singly = (metrics.hausdorff, metrics.hd95, metrics.mean_surface_distance)
+    assert [metric(b, a, spacing=spacing) for metric in singly] == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_surface_distances_equal_monais():
+    monai = pytest.importorskip("monai.metrics")
+    a, b, spacing = blobs(0, (9, 14, 15)), blobs(1, (9, 14, 15)), (3.0, 1.0, 0.7)
+    pair = [torch.tensor(mask)[None, None] for mask in (a, b)]
+    expected = (
+        monai.compute_hausdorff_distance(*pair, True, spacing=spacing).item(),
+        monai.compute_hausdorff_distance(*pair, True, percentile=95, spacing=spacing).item(),
+        monai.compute_average_surface_distance(*pair, True, True, spacing=spacing).item(),
+    )
+    assert metrics.surface_distances(a, b, spacing=spacing) == pytest.approx(expected, rel=1e-5)
+
+
+def test_empty_masks():
+    empty, full = np.zeros((4, 5), bool), np.ones((4, 5), bool)
+    assert (metrics.dice(empty, empty), metrics.dice(empty, full)) == (1, 0)
+    assert metrics.surface_distances(empty, empty) == (0, 0, 0)
+    assert metrics.surface_distances(empty, full) == (math.inf,) * 3
+    assert metrics.surface_distances(full, empty) == (math.inf,) * 3
+    assert metrics.stray_components(empty) == metrics.stray_components(empty, full) == 0
+    assert not metrics.largest_component(empty).any()
+
+
+def test_components_connect_across_corners():
+    main = np.zeros((6, 6, 6), bool)
+    main[range(3), range(3), range(3)] = True
+    mask = main.copy()
+    mask[5, 5, 4:] = mask[0, 5, 5] = True
+    assert (metrics.largest_component(mask) == main).all()
+    assert metrics.stray_components(mask) == metrics.stray_components(mask, main) == 2
+    assert metrics.stray_components(mask, mask) == 0
+    assert metrics.stray_components(mask, ~mask) == 3
+
+
+def test_otsu_takes_one_threshold_for_the_volume():
+    truth = blobs(0, (4, 20, 20))
+    truth[0] = False
+    scores = 0.3 * truth + np.random.default_rng(0).uniform(0, 0.05, truth.shape)
+    assert (metrics.otsu_mask(torch.tensor(scores)) == truth).all()
+    assert not metrics.otsu_mask(np.full((3, 3), 0.2)).any()
+
+
+def test_etdrs_regions_are_discs_of_the_stated_diameters():
+    regions = metrics.etdrs_regions((200, 2, 600), spacing=(0.03, 0.004, 0.01))
+    areas = {name: region[:, 0].sum() * 0.03 * 0.01 for name, region in regions.items()}
+    expected = {"csf": math.pi / 4, "3mm": 9 * math.pi / 4, "ring": 2 * math.pi, "full": 36}
+    assert areas == pytest.approx(expected, rel=0.01)
+    assert (regions["csf"] == regions["csf"][::-1, ::-1, ::-1]).all()
+
+
+def test_regional_dice_sees_a_miss_at_a_displaced_fovea():
+    target = np.ones((25, 3, 100), bool)
+    regions = metrics.etdrs_regions(target.shape, spacing=(0.25, 0.004, 0.06), center=(8, 30))
+    assert np.argwhere(regions["csf"]).mean(0) == pytest.approx([8, 1, 30])
+    scores = metrics.regional_dice(~regions["csf"], target, regions)
+    assert 0 == scores["csf"] < scores["3mm"] < scores["full"] < scores["ring"] == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: metrics.dice(np.full((2, 2), 0.3), np.ones((2, 2))), "Threshold"),
+        (lambda: metrics.dice(np.ones((2, 1)), np.ones((2, 2))), "one shape"),
+        (lambda: metrics.dice(np.ones((2, 2)), np.ones((2, 2)), np.ones(2)), "region"),
+        (lambda: metrics.hd95(*np.ones((2, 1, 1, 4, 4))), "batch and channel"),
+        (lambda: metrics.hd95(*np.ones((2, 4, 4)), spacing=(1, 1, 1)), "spacing"),
+        (lambda: metrics.otsu_mask(np.array([0, np.nan])), "finite"),
+        (lambda: metrics.etdrs_regions((496, 512), spacing=(1, 1)), "B-scans"),
+        (lambda: metrics.etdrs_regions((49, 4, 513), spacing=(120, 4, 12)), "millimetres"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
