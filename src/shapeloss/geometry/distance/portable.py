@@ -10,16 +10,23 @@ TILE = 1 << 22
 def portable_distance(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
     """The map of a contiguous bool `(B, C, *S)` mask, at a float32 `(B, D)` spacing."""
     result = mask.new_empty(mask.shape, dtype=torch.float32)
-    for sample, steps, sdm in zip(mask, spacing, result, strict=True):
+    limits = sample_limits(mask, spacing, truncate)
+    for sample, steps, limit, sdm in zip(mask, spacing, limits, result, strict=True):
         squared = torch.where(sample, -torch.inf, torch.inf).float()
         for axis, step in enumerate(steps, start=1):
             lines = squared.movedim(axis, -1)
             relaxed = _relax(lines.reshape(-1, lines.shape[-1]), step)
             squared = relaxed.view(lines.shape).movedim(-1, axis)
-        extents = [step * size for step, size in zip(steps, mask.shape[2:], strict=True)]
-        limit = torch.stack(extents).norm() if truncate is None else truncate
         torch.copysign(squared.abs().sqrt_().clamp_(max=limit), squared, out=sdm)
     return result
+
+
+def sample_limits(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
+    """What each sample's map is clamped to, `(B,)`: `truncate`, or else the image's diagonal."""
+    if truncate is not None:
+        return spacing.new_full((len(mask),), truncate)
+    extents = [spacing[:, axis] * size for axis, size in enumerate(mask.shape[2:])]
+    return torch.stack(extents).square().sum(0).sqrt()
 
 
 def _relax(lines: Tensor, step: Tensor) -> Tensor:

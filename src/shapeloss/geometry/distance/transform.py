@@ -1,6 +1,7 @@
 """The checked entry point, and the operator that picks a backend."""
 
 import functools
+import importlib.util
 import math
 from collections.abc import Callable
 
@@ -59,7 +60,7 @@ def signed_distance(
 
 
 def distance_map(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
-    """`signed_distance` of a bool mask at a `(B, D)` spacing on its device, with no checks."""
+    """`signed_distance` of a bool mask at a `(B, D)` spacing on its device. It checks no values."""
     return torch.ops.shapeloss.distance_map(mask, spacing.detach(), truncate)
 
 
@@ -75,7 +76,7 @@ def _check_mask(mask: Tensor) -> None:
             f"{tuple(mask.shape)}. For one image or volume, pass mask[None, None]."
         )
     grid = tuple(mask.shape[2:])
-    if max(grid) > MAX_SIDE or math.prod(grid) > MAX_VOXELS:
+    if any(size > MAX_SIDE for size in grid) or math.prod(grid) > MAX_VOXELS:
         raise ValueError(
             f"A mask may have {MAX_SIDE:,} voxels along an axis and {MAX_VOXELS:,} in all, but "
             f"this one has the shape {grid}. Crop it to the object, or resample it."
@@ -85,6 +86,11 @@ def _check_mask(mask: Tensor) -> None:
 def _compute(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
     if mask.numel() == 0:
         return _allocate(mask, spacing, truncate)
+    if mask.dtype != torch.bool or spacing.shape != (len(mask), mask.ndim - 2):
+        raise ValueError(  # the kernels check no bounds
+            f"distance_map needs a bool mask and a (B, D) spacing, but got {mask.dtype} of shape "
+            f"{tuple(mask.shape)} and {tuple(spacing.shape)}. signed_distance converts both."
+        )
     return _backend(mask.device)(mask.contiguous(), spacing.float().contiguous(), truncate)
 
 
@@ -98,6 +104,10 @@ def _backend(device: torch.device) -> Callable[[Tensor, Tensor, float | None], T
         from shapeloss.geometry.distance.cpu import cpu_distance
 
         return cpu_distance
+    if device.type == "cuda" and importlib.util.find_spec("triton"):
+        from shapeloss.geometry.distance.gpu import triton_distance
+
+        return triton_distance
     return portable_distance
 
 
