@@ -1,0 +1,1 @@
+"""One module per item. To add one, add a module with `run(setup) -> Iterator[Comparison]`."""
