@@ -1,7 +1,6 @@
 """The error `(B, 1, *S)` of each pixel, before any weighting by place.
 
-Two classes need only one channel of log-odds, which is what makes the amplified losses cost less
-than torch's plain ones.
+Two classes need only one channel of log-odds, and that saving pays for the weighting.
 """
 
 import torch
@@ -25,7 +24,8 @@ def cross_entropy(logits: Tensor, target: Target, class_weights: Tensor | None) 
         background, foreground = (1 - values) * class_weights[0], values * class_weights[1]
         return (background + foreground) * _softplus(logits) - foreground * logits
     if logits.shape[1] <= 2:
-        errors = _softplus(_log_odds_of_a_miss(logits, values))
+        towards_a_miss = values.to(logits.dtype).mul_(-2).add_(1)
+        errors = _softplus(log_odds(logits, (1,)) * towards_a_miss)
     else:
         errors = -logits.log_softmax(1).gather(1, values.long())
     return errors if class_weights is None else errors * weight_of_class(target, class_weights)
@@ -34,16 +34,15 @@ def cross_entropy(logits: Tensor, target: Target, class_weights: Tensor | None) 
 def squared_error(logits: Tensor, target: Target, class_weights: Tensor | None) -> Tensor:
     """`mean_c (p_c - y_c)²`, times the weight of the pixel's true class."""
     values = target.values
-    if not values.is_floating_point() and logits.shape[1] <= 2:
-        miss = _log_odds_of_a_miss(logits, values).sigmoid()
-        errors = miss * miss
+    hard = not values.is_floating_point()
+    if logits.shape[1] == 1 or (logits.shape[1] == 2 and hard):
+        predicted = log_odds(logits, (1,)).sigmoid()
+        errors = F.mse_loss(predicted, values.to(logits.dtype), reduction="none")
     else:
-        if not values.is_floating_point():
+        if hard:
             values = torch.zeros_like(logits).scatter_(1, values.long(), 1.0)
-        predicted = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
-        errors = F.mse_loss(predicted, values, reduction="none")
-        if logits.shape[1] > 1:
-            errors = errors.sum(1, keepdim=True) / logits.shape[1]
+        errors = F.mse_loss(logits.softmax(1), values, reduction="none")
+        errors = errors.sum(1, keepdim=True) / logits.shape[1]
     return errors if class_weights is None else errors * weight_of_class(target, class_weights)
 
 
@@ -55,10 +54,6 @@ def weight_of_class(target: Target, class_weights: Tensor) -> Tensor:
     if values.shape[1] == 1:
         return torch.lerp(class_weights[0], class_weights[1], values)
     return (values * _along_channels(class_weights, values)).sum(1, keepdim=True)
-
-
-def _log_odds_of_a_miss(logits: Tensor, labels: Tensor) -> Tensor:
-    return log_odds(logits, (1,)) * labels.to(logits.dtype).mul_(-2).add_(1)
 
 
 def _softplus(values: Tensor) -> Tensor:
