@@ -1,0 +1,1 @@
+"""Does a loss give better segmentations? Run `python -m benchmarks.accuracy --help`."""
