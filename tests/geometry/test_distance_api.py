@@ -155,7 +155,7 @@ def test_threads_change_nothing(shape, truncate, request):
 
 
 def _with_threads(mask):
-    torch.set_num_threads(2)
+    torch.set_num_threads(3)
     return signed_distance(mask).numpy()
 
 

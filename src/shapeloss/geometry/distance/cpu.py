@@ -1,5 +1,7 @@
 """The transform on the CPU: runs the numba kernels on as many threads as torch uses."""
 
+import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -11,7 +13,7 @@ from torch import Tensor
 from shapeloss.geometry.distance.cpu_volumes import count_tiles, cross_planes, survey, within_planes
 
 VOXELS_PER_THREAD = 1 << 18
-"""With less work than this, a thread takes longer to start than it saves."""
+"""With less work than this, a thread takes longer to wake than it saves."""
 
 SHARES_PER_THREAD = 12
 """Jobs differ in size, so threads take a few at a time until none is left."""
@@ -60,12 +62,17 @@ def _run(stages: Sequence[tuple[Callable[..., None], int]], arguments: tuple, th
         for share in shares:
             kernel(*arguments, *share)
 
-    # The threads end with the call. Numba's own, or a lasting pool, would not survive a fork.
-    with ThreadPoolExecutor(threads - 1) as pool:
-        for kernel, jobs in stages:
-            parts = SHARES_PER_THREAD * threads
-            shares = iter(list(pairwise(jobs * part // parts for part in range(parts + 1))))
-            helpers = [pool.submit(work, kernel, shares) for _ in range(threads - 1)]
-            work(kernel, shares)
-            for helper in helpers:
+    pool, parts = _pool(os.getpid(), torch.get_num_threads() - 1), SHARES_PER_THREAD * threads
+    for kernel, jobs in stages:
+        shares = iter(list(pairwise(jobs * part // parts for part in range(parts + 1))))
+        helpers = [pool.submit(work, kernel, shares) for _ in range(threads - 1)]
+        work(kernel, shares)
+        for helper in helpers:
+            if not helper.cancel():  # one that never got a core has nothing left to do
                 helper.result()
+
+
+@functools.lru_cache(maxsize=1)
+def _pool(process: int, workers: int) -> ThreadPoolExecutor:
+    """Threads do not survive a fork, so each process has its own. Numba's would abort there."""
+    return ThreadPoolExecutor(workers, "shapeloss")

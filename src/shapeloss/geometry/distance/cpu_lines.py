@@ -31,9 +31,9 @@ PATIENCE = 32
 
 # Numba's cache notices changes to a kernel's own file only: after an edit, delete __pycache__.
 kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
-# For what only kernels call. Counting references to its arrays would cost more than its work.
+# What only kernels call compiles faster without the wrappers for Python.
 inner = numba.njit(  # type: ignore[call-overload]
-    error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
+    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
 
 
