@@ -1,1 +1,51 @@
 """Segmentation losses that know about anatomy."""
+
+import importlib
+from types import ModuleType
+
+from shapeloss import functional
+from shapeloss.fitting.fit import fit_shape_model
+from shapeloss.geometry.distance import signed_distance
+from shapeloss.geometry.pose import Pose
+from shapeloss.geometry.weight_maps import band_weight_map, error_weight_map, region_weight_map
+from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
+from shapeloss.losses.augmented import AugmentedTargetLoss
+from shapeloss.losses.deep_supervision import DeepSupervision
+from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
+from shapeloss.losses.distance_head import TwoHeadedOutput, WithDistanceHead
+from shapeloss.losses.shape import ShapeLoss
+from shapeloss.losses.shape_feature import ShapeFeatureLoss
+from shapeloss.losses.uncertainty import UncertaintyWeighting
+from shapeloss.model.pose_network import PoseNetwork
+from shapeloss.model.shape_model import ShapeCode, ShapeModel
+
+__version__ = "0.1.0"
+__all__ = [
+    "AmplifiedCrossEntropyLoss",
+    "AmplifiedMSELoss",
+    "AugmentedTargetLoss",
+    "DeepSupervision",
+    "DiceCrossEntropyLoss",
+    "Pose",
+    "PoseNetwork",
+    "ShapeCode",
+    "ShapeFeatureLoss",
+    "ShapeLoss",
+    "ShapeModel",
+    "TwoHeadedOutput",
+    "UncertaintyWeighting",
+    "WithDistanceHead",
+    "band_weight_map",
+    "error_weight_map",
+    "fit_shape_model",
+    "functional",
+    "region_weight_map",
+    "signed_distance",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import the edges on first use, so that training pays for none of them."""
+    if name in ("integrations", "io", "metrics", "plot", "synthetic"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """What every segmentation loss must do. A new loss joins by one row in `LOSSES`."""
 
 import copy
+import functools
 import gc
 import io
 import pickle
@@ -11,10 +12,32 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shapeloss import ShapeLoss, fit_shape_model
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
 from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
 
 SIZE = (24, 32)
+
+
+@functools.cache
+def ellipse_model():
+    rows, columns = torch.meshgrid(*(torch.linspace(-1, 1, n) for n in SIZE), indexing="ij")
+    shapes = [(0.4, 0.7, 2), (0.5, 0.6, 2), (0.5, 0.7, 3), (0.6, 0.6, 1.5), (0.45, 0.5, 2.5)]
+    masks = [(rows / a).abs() ** n + (columns / b).abs() ** n < 1 for a, b, n in shapes]
+    return fit_shape_model(masks, cells=900, stn_steps=10, progress=False)
+
+
+def shape_loss(**options):
+    # An image 20 times as large keeps its organ's size by a finer spacing.
+    criterion = ShapeLoss(copy.deepcopy(ellipse_model()), ramp_steps=0, **options)
+    criterion.register_forward_pre_hook(scale_spacing, with_kwargs=True)
+    return criterion
+
+
+def scale_spacing(criterion, inputs, options):
+    size = inputs[0].shape[2:] if isinstance(inputs[0], torch.Tensor) else SIZE
+    return inputs, {"spacing": (SIZE[0] / size[0], SIZE[1] / size[1])}
+
 
 # Each makes a fresh criterion for 2D images, and passes on `ignore_index`.
 LOSSES = {
@@ -23,6 +46,7 @@ LOSSES = {
     "amplified_mse": AmplifiedMSELoss,
     "amplified_ce_paper": AmplifiedCrossEntropyLoss.paper,
     "amplified_mse_with_map": lambda **options: AmplifiedMSELoss([2.0], **options),
+    "shape": shape_loss,
 }
 
 each_channel_count = pytest.mark.parametrize("channels", [1, 2, 3])

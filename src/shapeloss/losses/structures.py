@@ -1,0 +1,61 @@
+"""The `model` and `spacing` arguments that the shape losses share."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from shapeloss.core.spacing import Spacing, spacing_tuple
+from shapeloss.model.shape_model import ShapeModel
+
+Models: TypeAlias = ShapeModel | Mapping[Any, ShapeModel]
+"""One model for the whole foreground, or `{label or tuple of labels: model}`."""
+
+
+class Structure(NamedTuple):
+    """A model, and the labels whose union it describes; `None` for the whole foreground."""
+
+    labels: tuple[int, ...] | None
+    model: ShapeModel
+
+    @property
+    def prefix(self) -> str:
+        """What the names of its terms start with, such as `"1+2/"`."""
+        return "" if self.labels is None else "+".join(map(str, self.labels)) + "/"
+
+
+def read_structures(models: Models) -> list[Structure]:
+    """One `Structure` per model, in the order given."""
+    if not isinstance(models, Mapping):
+        return [Structure(None, require_model(models))]
+    structures = [Structure(_read_labels(key), require_model(m)) for key, m in models.items()]
+    if len({structure.model.frame.dims for structure in structures}) != 1:
+        raise ValueError("model must hold at least one ShapeModel, and not mix 2D with 3D.")
+    return structures
+
+
+def require_model(model: ShapeModel) -> ShapeModel:
+    """Return `model` if it is one."""
+    if not isinstance(model, ShapeModel):
+        raise TypeError(
+            f"Expected a ShapeModel, from fit_shape_model or ShapeModel.load, but got a "
+            f"{type(model).__name__}."
+        )
+    return model
+
+
+def hold_spacing(spacing: Spacing | None, dims: int) -> Any:
+    """Check a constructor's spacing, and keep it as Python floats, which belong to no device."""
+    if spacing is None:
+        return None
+    if np.ndim(spacing.tolist() if hasattr(spacing, "tolist") else spacing) == 2:
+        return tuple(spacing_tuple(row, dims) for row in spacing)
+    return spacing_tuple(spacing, dims)
+
+
+def _read_labels(key: Any) -> tuple[int, ...]:
+    labels = tuple(key) if isinstance(key, tuple | frozenset | range) else (key,)
+    if not labels or not all(isinstance(n, numbers.Integral) and int(n) >= 1 for n in labels):
+        raise ValueError(f"A key of model is a label from 1 up, or a tuple of them, not {key!r}.")
+    return tuple(sorted({int(label) for label in labels}))

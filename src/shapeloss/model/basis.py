@@ -1,0 +1,36 @@
+"""The PCA model of aligned signed distance maps."""
+
+from torch import Tensor, nn
+
+
+class ShapeBasis(nn.Module):
+    """The mean shape and its modes of variation.
+
+    Args:
+        mean: The mean aligned map, `(*G,)`.
+        modes: Orthonormal modes, `(K, *G)`.
+        deviations: The standard deviation of each mode's coefficient, `(K,)`, never zero.
+    """
+
+    mean: Tensor
+    modes: Tensor
+    deviations: Tensor
+
+    def __init__(self, mean: Tensor, modes: Tensor, deviations: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean)
+        self.register_buffer("modes", modes)
+        self.register_buffer("deviations", deviations)
+
+    def project(self, aligned: Tensor) -> Tensor:
+        """Eq. 4, `b = Wᵀ(y - ȳ)`: from `(B, 1, *G)` to `(B, K)`."""
+        return self.project_change(aligned - self.mean)
+
+    def project_change(self, change: Tensor) -> Tensor:
+        """How a change `(B, 1, *G)` of an aligned map moves its coefficients."""
+        return change.flatten(1) @ self.modes.flatten(1).mT.to(change.dtype)
+
+    def reconstruct(self, coefficients: Tensor) -> Tensor:
+        """Eq. 1, `y = ȳ + Wb`: from `(B, K)` to `(B, 1, *G)`."""
+        change = coefficients @ self.modes.flatten(1).to(coefficients.dtype)
+        return self.mean + change.view(len(coefficients), 1, *self.mean.shape)

@@ -1,0 +1,49 @@
+"""The model's own frame of reference."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from shapeloss.geometry.pose import Pose
+from shapeloss.geometry.sampling import Grid, resample_distances
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The grid on which shapes are compared. Lengths are physical, at scale 1.
+
+    Attributes:
+        shape: Cells along each axis.
+        step: The side of a cell.
+        radius: The radius of the ball with the typical organ's volume.
+        truncation: The distance at which aligned maps level off.
+    """
+
+    shape: tuple[int, ...]
+    step: float
+    radius: float
+    truncation: float
+
+    @property
+    def dims(self) -> int:
+        """2 or 3."""
+        return len(self.shape)
+
+    @property
+    def grid(self) -> Grid:
+        """The grid of the mean shape and the modes."""
+        return Grid(self.shape, self.step)
+
+    @property
+    def coarse_grid(self) -> Grid:
+        """Every second cell of `grid`, which is all that finding a pose needs."""
+        return Grid(tuple(math.ceil(size / 2) for size in self.shape), 2 * self.step)
+
+    def coarsen(self, maps: Tensor) -> Tensor:
+        """From `(..., *shape)` to `coarse_grid`. Sizes are odd, so the two share their centre."""
+        return maps[(..., *[slice(None, None, 2)] * self.dims)]
+
+    def align(self, sdm: Tensor, spacing: Tensor | float, pose: Pose, grid: Grid) -> Tensor:
+        """Undo the pose of `sdm`. Truncating last keeps the organ's size out of its shape."""
+        return resample_distances(sdm, spacing, pose, grid).clamp(-self.truncation, self.truncation)

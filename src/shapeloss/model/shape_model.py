@@ -1,0 +1,199 @@
+"""The statistical shape model that users fit, store and query."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shapeloss.core.checks import Problem, ValueChecks
+from shapeloss.core.module import CheckedModule
+from shapeloss.core.spacing import Spacing, batch_spacing
+from shapeloss.core.tensors import autocast_off, precise
+from shapeloss.geometry.distance import distance_map
+from shapeloss.geometry.pose import Pose
+from shapeloss.geometry.sampling import Grid, per_sample, resample
+from shapeloss.model.basis import ShapeBasis
+from shapeloss.model.file_format import read_model, write_model
+from shapeloss.model.frame import Frame
+from shapeloss.model.limits import Limits
+from shapeloss.model.summary import FitSummary
+from shapeloss.model.transformer import SpatialTransformer
+from shapeloss.model.unusualness import overlap_with_reconstruction, unusualness
+
+# Background around a mask, so that a tight and a loose crop score alike.
+_MARGIN = 4
+
+
+class ShapeCode(NamedTuple):
+    """A shape as its pose and its coefficients `(B, K)` along the modes.
+
+    Divide the coefficients by `model.basis.deviations` to read them in standard deviations.
+    """
+
+    pose: Pose
+    coefficients: Tensor
+
+
+class ShapeModel(CheckedModule):
+    """A frozen spatial transformer and a PCA of aligned signed distance maps.
+
+    Make one with `fit_shape_model` or `ShapeModel.load`. It has no trainable parameters, and moves
+    to the device of its input. Wherever it takes `spacing`, `None` means the spacing of the fit.
+
+    Attributes:
+        transformer: The spatial transformer (STN).
+        basis: The mean shape, the modes and their standard deviations.
+        summary: What the fit learnt about its masks.
+
+    Example:
+        >>> import torch, shapeloss as sl
+        >>> masks = [sl.synthetic.kidney_shape(seed, shape=(64, 64), spacing=(2.5, 2.5)).mask
+        ...          for seed in range(12)]
+        >>> model = sl.fit_shape_model(masks, spacing=(2.5, 2.5), pose="moments", modes=3)
+        >>> code = model.encode(sl.signed_distance(torch.tensor(masks[0])[None, None],
+        ...                                        spacing=(2.5, 2.5)))
+        >>> code.coefficients.shape, model.decode(code, (64, 64)).shape
+        (torch.Size([1, 3]), torch.Size([1, 1, 64, 64]))
+    """
+
+    def __init__(
+        self, transformer: SpatialTransformer, basis: ShapeBasis, summary: FitSummary
+    ) -> None:
+        super().__init__()
+        self.transformer = transformer
+        self.basis = basis
+        self.summary = summary
+        self.limits = Limits.of(summary)
+
+    @property
+    def frame(self) -> Frame:
+        """The grid of the mean shape and the modes."""
+        return self.transformer.frame
+
+    @property
+    def num_modes(self) -> int:
+        """The number of modes, `K`."""
+        return len(self.basis.modes)
+
+    @property
+    def reach(self) -> float:
+        """The distance at which an image's SDM may be truncated, for organs enlarged up to 1.4."""
+        return 1.4 * self.limits.largest_scale * self.frame.truncation
+
+    def encode(self, sdm: Tensor, *, spacing: Spacing | None = None) -> ShapeCode:
+        """Eq. 3 and 4: the pose and coefficients of signed distance maps `(B, 1, *S)`.
+
+        Gradients flow through the pose and the resampling. Of all flips and mirror images, the
+        one that fits the model best is chosen.
+        """
+        sdm = self.read_map(sdm, "sdm")
+        checks = self._begin(sdm)
+        with autocast_off(sdm.device):
+            steps = self.read_spacing(spacing, sdm, checks)
+            pose = self.transformer(sdm, steps).pose
+            coefficients = self.basis.project(self.frame.align(sdm, steps, pose, self.frame.grid))
+        return ShapeCode(Pose(*map(checks.seal, pose)), checks.seal(coefficients))
+
+    def decode(
+        self, code: ShapeCode, shape: Sequence[int], *, spacing: Spacing | None = None
+    ) -> Tensor:
+        """Eq. 1, put back in an image: maps `(B, 1, *shape)` that level off away from the organ."""
+        coefficients = precise(code.coefficients)
+        if coefficients.shape[1:] != (self.num_modes,) or len(shape) != self.frame.dims:
+            raise ValueError(
+                f"This model needs coefficients of shape (B, {self.num_modes}) and an image shape "
+                f"of {self.frame.dims} sizes, not {tuple(coefficients.shape)} and {tuple(shape)}."
+            )
+        checks = self._begin(coefficients)
+        with autocast_off(coefficients.device):
+            image = coefficients.new_empty(()).expand(len(coefficients), 1, *shape)
+            grid = Grid(tuple(shape), self.read_spacing(spacing, image, checks))
+            pose = Pose(*(part.to(coefficients) for part in code.pose))
+            sdm = resample(
+                self.basis.reconstruct(coefficients), self.frame.step, pose.inverse(), grid
+            )
+        return checks.seal(sdm * per_sample(pose.scale, sdm))
+
+    def standardize(
+        self, image: Tensor, pose: Pose, *, spacing: Spacing | None = None, zoom: int = 1
+    ) -> Tensor:
+        """Fig. 3: images `(B, C, *S)` on the model's grid, made `zoom` times finer."""
+        image = self.read_map(image, "image", any_channels=True)
+        checks = self._begin(image)
+        shape = tuple((size - 1) * zoom + 1 for size in self.frame.shape)
+        with autocast_off(image.device):
+            steps = self.read_spacing(spacing, image, checks)
+            pose = Pose(*(part.to(image) for part in pose))
+            return checks.seal(resample(image, steps, pose, Grid(shape, self.frame.step / zoom)))
+
+    @torch.no_grad()
+    def score(self, mask: Tensor, *, spacing: Spacing | None = None) -> Tensor:
+        """How unusual each mask `(B, 1, *S)` is: about 1 for a typical organ, infinite if empty.
+
+        It needs no ground truth, so it can flag failed segmentations. Nonzero integers, and floats
+        above one half, are inside.
+        """
+        inside = self.read_map(mask, "mask") > 0.5
+        checks = self._begin(inside)
+        with autocast_off(inside.device):
+            steps = self.read_spacing(spacing, inside, checks)
+            inside = F.pad(inside, [_MARGIN] * 2 * self.frame.dims)
+            sdm = distance_map(inside, steps, None)
+            pose, moments, *_ = self.transformer(sdm, steps)
+            aligned = self.frame.align(sdm, steps, pose, self.frame.grid)
+            volume = moments.volume / pose.scale**self.frame.dims
+            score = unusualness(
+                overlap_with_reconstruction(self.frame, self.basis, aligned, volume),
+                self.basis.project(aligned) / self.basis.deviations,
+                moments.radius / self.frame.radius,
+                typical_dice=float(np.median(self.summary.held_out_dice)),
+                scale_spread=float(np.log(self.summary.scales).std()),
+            )
+        return checks.seal(torch.where(inside.flatten(1).any(1), score, math.inf))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. An existing file survives a failure."""
+        write_model(path, (self.transformer, self.basis, self.summary))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "ShapeModel":
+        """Read a model onto the CPU. No code in the file is run."""
+        return cls(*read_model(path))
+
+    def read_map(self, image: Tensor, name: str, *, any_channels: bool = False) -> Tensor:
+        """Check that the argument `name` is a batch that fits this model; return floats."""
+        dims = self.frame.dims
+        if not isinstance(image, Tensor):
+            raise TypeError(f"{name} must be a tensor, but is a {type(image).__name__}.")
+        if image.ndim != dims + 2 or not (any_channels or image.shape[1] == 1):
+            raise ValueError(
+                f"This is a {dims}D model, so {name} must have the shape "
+                f"(B, {'C' if any_channels else 1}, *S) with {dims} spatial axes, "
+                f"but has {tuple(image.shape)}."
+            )
+        return precise(image)
+
+    def read_spacing(self, spacing: Spacing | None, like: Tensor, checks: ValueChecks) -> Tensor:
+        """Return the spacing `(B, D)` of the images `like`, unless it is in the wrong units."""
+        if spacing is None:
+            spacing = self.summary.spacing
+        if spacing is None:
+            raise ValueError("The model's masks differed in spacing, so pass spacing= explicitly.")
+        steps = batch_spacing(spacing, like, checks)
+        radius, finest = self.frame.radius, steps.amin(1)
+        view = torch.stack([steps[:, axis] * n for axis, n in enumerate(like.shape[2:])]).amax(0)
+        sees_a_part = view > radius * self.limits.smallest_scale / 4
+        resolves_it = finest < radius * self.limits.largest_scale * 2
+        checks.require(sees_a_part & resolves_it, Problem.UNITS, finest, radius)
+        return steps
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.frame.dims}D, {self.num_modes} modes, pose={self.transformer.method!r}, "
+            f"fitted on {len(self.summary.names)} masks"
+        )
