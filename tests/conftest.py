@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from phantoms import fit_kidneys
 
 
 def pytest_addoption(parser):
@@ -25,3 +26,28 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+# The models are fitted once, and shared. They follow their input, so deepcopy one before it meets
+# another device than `device`, or before changing it.
+@pytest.fixture(scope="session")
+def model_2d():
+    """An STN and 6 modes of the kidneys in phantoms.py."""
+    return fit_kidneys(2, 40, modes=6, cells=1500, stn_steps=150)
+
+
+@pytest.fixture(scope="session")
+def model_3d():
+    """The same in 3D."""
+    return fit_kidneys(3, 24, modes=6, cells=5000, stn_steps=60)
+
+
+@pytest.fixture(scope="session", params=[2, 3], ids=["2d", "3d"])
+def dims(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model(request, dims):
+    """Each of the two in turn."""
+    return request.getfixturevalue(f"model_{dims}d")
