@@ -1,5 +1,6 @@
 """One loss over a network's outputs at several depths."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,19 +44,28 @@ class DeepSupervision(CheckedModule):
     ) -> None:
         super().__init__()
         self.weights = None if weights is None else [float(weight) for weight in weights]
-        if self.weights is not None and not (min(self.weights, default=0) >= 0 < sum(self.weights)):
-            raise ValueError(f"weights must be 0 or more, and not all 0, but are {self.weights}.")
+        if self.weights is not None and not (
+            any(self.weights) and all(0 <= weight < math.inf for weight in self.weights)
+        ):
+            raise ValueError(
+                f"weights must be finite, 0 or more, and not all 0, but are {self.weights}."
+            )
+        if spatial_dims not in (None, 2, 3):
+            raise ValueError(f"spatial_dims must be 2 or 3, but is {spatial_dims}.")
         self.loss, self.spatial_dims = loss, spatial_dims
-        self.coarse_loss = loss
         if isinstance(loss, ShapeLoss):
             self.spatial_dims = loss.spatial_dims
-            default = DiceCrossEntropyLoss(ignore_index=loss.ignore_index)
-            self.coarse_loss = default if loss.base is None else loss.base
+            self._default_base = DiceCrossEntropyLoss(ignore_index=loss.ignore_index)
 
     def forward(self, output: Any, target: Tensor | Sequence[Tensor], **options: Any) -> Tensor:
         """The weighted sum."""
         logits = output.logits if isinstance(output, TwoHeadedOutput) else output
         levels = self._split(logits, target if isinstance(target, Tensor) else target[0])
+        sizes = [math.prod(level.shape[2:]) for level in levels]
+        if sizes[0] < max(sizes):
+            raise ValueError(
+                f"The finest output must come first, but they have {sizes} voxels. Reverse them."
+            )
         if isinstance(target, Tensor):
             targets = [target, *(_shrink(target, level) for level in levels[1:])]
         else:
@@ -73,14 +83,25 @@ class DeepSupervision(CheckedModule):
                 f"There are {len(levels)} outputs, but {len(targets)} targets and {len(weights)} "
                 "weights. Give one of each per depth."
             )
+        # A depth of weight 0 stays in the graph, or DDP would wait for its layer's gradient.
         total = weights[0] * self.loss(finest, targets[0], **options)
         for weight, level, truth in zip(weights[1:], levels[1:], targets[1:], strict=True):
-            total = total + weight * self.coarse_loss(level, truth)
+            total = total + weight * self._coarse_loss(level, truth)
         return total
 
+    def _coarse_loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        if not isinstance(self.loss, ShapeLoss):
+            return self.loss(logits, target)
+        base = self._default_base if self.loss.base is None else self.loss.base
+        return base(logits, target)
+
     def _split(self, logits: Any, target: Tensor) -> list[Any]:
-        if not isinstance(logits, Tensor):
+        if isinstance(logits, list | tuple) and logits:
             return list(logits)
+        if not isinstance(logits, Tensor):
+            raise TypeError(
+                f"Expected logits, or a list of them from fine to coarse, but got {logits!r:.60}."
+            )
         if self.spatial_dims is not None:
             stacked = logits.ndim == self.spatial_dims + 3
         elif logits.ndim == 5 and target.shape[1:] == logits.shape[2:]:

@@ -32,7 +32,7 @@ class WithDistanceHead(nn.Module):
 
     In training mode it returns a `TwoHeadedOutput`; in evaluation mode, what the network does. The
     network is `self.net`, and is trained in place, so `wrapped.net.state_dict()` loads into a bare
-    one. Wrap before building the optimiser.
+    one. Wrap before building the optimiser, compiling or `DistributedDataParallel`.
 
     Args:
         net: Any network that ends in convolutions.
@@ -69,7 +69,7 @@ class WithDistanceHead(nn.Module):
         self.net = net
         self.head = _twin(convolutions[self.layer], len(self.units))
         self._tap = _Tap()
-        convolutions[self.layer].register_forward_pre_hook(self._tap)
+        self._hook = convolutions[self.layer].register_forward_pre_hook(self._tap)
         self.training = net.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,14 +77,26 @@ class WithDistanceHead(nn.Module):
         if not self.training:
             return self.net(*args, **kwargs)
         self._tap.open = True
-        logits = self.net(*args, **kwargs)
-        features, self._tap.features, self._tap.open = self._tap.features, None, False
+        try:
+            logits = self.net(*args, **kwargs)
+        finally:
+            features, self._tap.features, self._tap.open = self._tap.features, None, False
+        if features is None:
+            raise RuntimeError(
+                f"The network did not call its layer {self.layer!r}. Pass the layer that makes the "
+                "logits, and after unwrap() wrap the network anew."
+            )
         maps = precise(self.head(features))
         size = _finest(logits).shape[2 - maps.ndim :]
         if maps.shape[2:] != size:
             maps = F.interpolate(maps, size, mode="bilinear" if len(size) == 2 else "trilinear")
         sdm = torch.stack([m * unit for m, unit in zip(maps.unbind(1), self.units, strict=True)], 1)
         return TwoHeadedOutput(logits, sdm)
+
+    def unwrap(self) -> nn.Module:
+        """End the training: return the network without the head's hook, to script or pickle it."""
+        self._hook.remove()
+        return self.net
 
 
 class _Tap:
@@ -103,7 +115,10 @@ def _finest(logits: Any) -> Tensor:
     if isinstance(logits, list | tuple):
         logits = logits[0]
     if not isinstance(logits, Tensor):
-        raise TypeError(f"The network must return logits, or a list of them, not {type(logits)}.")
+        raise TypeError(
+            f"The network must return logits, or a list of them, but gave a "
+            f"{type(logits).__name__}. Put it in a module that picks them out, and wrap that."
+        )
     return logits
 
 
@@ -143,8 +158,8 @@ def _find_layer(net: nn.Module, convolutions: dict[str, Any], example: Tensor | 
     modes = {module: module.training for module in net.modules()}
     try:
         with torch.no_grad():
-            classes = _finest(net.eval()(example)).shape[1]
-    except (RuntimeError, ValueError) as error:
+            output = net.eval()(example)
+    except (RuntimeError, ValueError, AssertionError, TypeError) as error:
         raise ValueError(
             f"The network failed on a trial input of shape {tuple(example.shape)}. "
             "Pass example=a batch that it takes, or layer=the name of its output convolution."
@@ -154,7 +169,9 @@ def _find_layer(net: nn.Module, convolutions: dict[str, Any], example: Tensor | 
             hook.remove()
         for module, training in modes.items():
             module.training = training
+    classes = _finest(output).shape[1]
     names = {layer: name for name, layer in convolutions.items()}
+    # Skip residual units on the logits, then prefer the finest output, then the latest.
     fitting = [(m, out) for m, out in reversed(calls) if m.in_channels != out.shape[1] == classes]
     if not fitting:
         raise ValueError(f"No convolution turns features into {classes} channels. Pass layer=.")
