@@ -56,6 +56,27 @@ def test_a_tiff_stack_is_a_volume(tmp_path):
     assert np.array_equal(read_mask(tmp_path / "stack.tiff")[0], stack)
 
 
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_a_truncated_stack_never_reads_as_another(tmp_path, compression):
+    path = tmp_path / "stack.tif"
+    WHITE.save(path, save_all=True, append_images=[WHITE] * 3, compression=compression)
+    content = path.read_bytes()
+    for size in range(0, len(content) - 20, 53):
+        path.write_bytes(content[:size])
+        with pytest.raises(ValueError, match="truncated"):
+            read_mask(path)
+
+
+@pytest.mark.parametrize(("pages", "spacing"), [(1, (0.25, 0.5)), (2, (3, 0.25, 0.5))])
+def test_only_imagej_s_resolution_is_a_spacing(tmp_path, pages, spacing):
+    options = {"save_all": True, "append_images": [WHITE] * (pages - 1), "resolution_unit": 1}
+    options |= {"x_resolution": 20, "y_resolution": 40}
+    WHITE.save(tmp_path / "a.tif", description="ImageJ=1.54\nunit=cm\nspacing=0.3", **options)
+    WHITE.save(tmp_path / "b.tif", **options)
+    assert read_mask(tmp_path / "a.tif")[1] == spacing
+    assert read_mask(tmp_path / "b.tif")[1] is None
+
+
 @pytest.mark.parametrize("quality", [30, 75, 95, 100])
 def test_a_mask_that_went_through_jpeg_is_refused(tmp_path, quality):
     WHITE.save(tmp_path / "mask.jpg", quality=quality)
@@ -80,7 +101,6 @@ def test_what_is_no_mask_is_refused(tmp_path, picture, cause):
         read_mask(tmp_path / "scan.png")
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", ["mask.png", "mask.tif"])
 @pytest.mark.parametrize("kept", [0, 0.1, 0.6])
 def test_a_truncated_picture_is_refused(tmp_path, name, kept):

@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import re
+import sys
 
 import nibabel as nib
 import numpy as np
@@ -77,6 +78,21 @@ def test_an_oblique_scan_takes_the_nearest_axes(tmp_path):
 def test_upper_case_spaces_and_accents(tmp_path, suffix):
     path = write_itk(tmp_path / f"mask{suffix}")
     assert_reads(str(path.rename(tmp_path / f"rein gauche é 1.2{suffix.upper()}")))
+
+
+def test_a_compressed_file_is_not_confused_with_its_namesake(tmp_path):
+    nib.save(nib.Nifti1Image(0 * MASK, AFFINE), tmp_path / "mask.nii")
+    assert_reads(write_itk(tmp_path / "mask.nii.gz"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has names that are not Unicode")
+def test_a_latin_1_name_with_a_mixed_case_suffix(tmp_path):
+    assert_reads(write_itk(tmp_path / "mask.nii.gz").rename(tmp_path / "caf\udce9.NII.gz"))
+
+
+def test_sheared_axes_are_refused(tmp_path):
+    nib.save(nib.Nifti1Image(MASK, AFFINE + 0.8 * np.diag([0, 1, 0], 1)), tmp_path / "mask.nii")
+    assert_refused(tmp_path / "mask.nii", "sheared")
 
 
 @pytest.mark.parametrize("stored", [MASK[..., None], MASK * 1.01 - 0.012, MASK.astype(">i2")])

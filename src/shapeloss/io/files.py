@@ -33,7 +33,7 @@ def read_mask(
 
     Returns:
         The 2D or 3D labels, as uint8 if they fit and as int64 otherwise, and the spacing along each
-        axis in millimetres, or `None` for a format that has none.
+        axis in millimetres, or `None` for a file that has none.
 
     Raises:
         ValueError: The file is broken, or holds something other than labels.
@@ -103,14 +103,15 @@ def _read(path: Path, *, labels: bool) -> Volume:
     if suffix in VOLUME_READERS:
         return read_volume(path, suffix)
     if suffix == ".npy":
-        array = _map_array(path)
+        array, spacing = _map_array(path), None
     else:
-        array = read_label_picture(path) if labels else read_grey_picture(path)
+        array, spacing = read_label_picture(path) if labels else read_grey_picture(path)
     while array.ndim > 2 and 1 in array.shape:
-        array = array.squeeze(array.shape.index(1))
+        axis = array.shape.index(1)
+        array, spacing = array.squeeze(axis), spacing and spacing[:axis] + spacing[axis + 1 :]
     if array.ndim not in (2, 3) or array.size == 0 or array.dtype.kind not in "biuf":
         raise ValueError(f"it holds {array.dtype} of shape {array.shape}, not a 2D or 3D image.")
-    return Volume(array[None], None, {})
+    return Volume(array[None], spacing, {})
 
 
 def _map_array(path: Path) -> np.ndarray:

@@ -1,8 +1,9 @@
 """PNG, TIFF and JPEG, through Pillow."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,29 +13,54 @@ from shapeloss.io.limits import check_size
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+Pages: TypeAlias = tuple[np.ndarray, tuple[float, ...] | None]
+"""An array `(pages, rows, columns)`, and its spacing if the file has one."""
 
-def read_label_picture(path: Path) -> np.ndarray:
-    """The labels that a picture shows, as `(pages, rows, columns)`."""
+_DESCRIPTION = 270  # a TIFF tag
+_MILLIMETRES = {"cm": 10, "mm": 1, "micron": 1e-3, "um": 1e-3, r"\u00B5m": 1e-3, "nm": 1e-6}
+
+
+def read_label_picture(path: Path) -> Pages:
+    """The labels that a picture shows."""
     return _read_pages(path, _shown_labels)
 
 
-def read_grey_picture(path: Path) -> np.ndarray:
-    """A picture's brightness, as `(pages, rows, columns)`."""
+def read_grey_picture(path: Path) -> Pages:
+    """A picture's brightness."""
     return _read_pages(path, lambda page: np.asarray(page.convert("F")))
 
 
-def _read_pages(path: Path, read_page: Callable[["Image"], np.ndarray]) -> np.ndarray:
+def _read_pages(path: Path, read_page: Callable[["Image"], np.ndarray]) -> Pages:
     with needs_extra("io"):
         from PIL import Image, ImageSequence
 
     try:
-        with Image.open(path, formats=("PNG", "TIFF", "JPEG")) as picture:
-            check_size((getattr(picture, "n_frames", 1), picture.height, picture.width))
-            return np.stack([read_page(page) for page in ImageSequence.Iterator(picture)])
+        with warnings.catch_warnings():
+            # Of a truncated stack Pillow only warns, and returns the pages that are left.
+            warnings.filterwarnings("error", "(?i).*(corrupt|truncated)", module="PIL.Tiff")
+            with Image.open(path, formats=("PNG", "TIFF", "JPEG")) as picture:
+                check_size((getattr(picture, "n_frames", 1), picture.height, picture.width))
+                description = str(getattr(picture, "tag_v2", {}).get(_DESCRIPTION, ""))
+                spacing = _imagej_spacing(description, picture.info.get("resolution"))
+                pages = [read_page(page) for page in ImageSequence.Iterator(picture)]
+        return np.stack(pages), spacing
     except Image.DecompressionBombError as error:
         raise ValueError(f"its header declares a size over the limit. {error}") from error
-    except (OSError, SyntaxError, TypeError, EOFError) as error:  # all Pillow's, for a bad file
-        raise ValueError(f"it is truncated, damaged or not a picture ({error}).") from error
+    except (OSError, SyntaxError, TypeError, EOFError, UserWarning) as error:  # all Pillow's
+        raise ValueError(
+            f"it is truncated, damaged or not a picture of at most 32 bits ({error})."
+        ) from error
+
+
+def _imagej_spacing(description: str, resolution: Any) -> tuple[float, ...] | None:
+    """ImageJ's calibration. Other pictures' resolution is meant for printing."""
+    fields = dict(line.split("=", 1) for line in description.splitlines() if "=" in line)
+    unit = _MILLIMETRES.get(fields.get("unit", ""))
+    if "ImageJ" not in fields or unit is None or not resolution or not all(resolution):
+        return None
+    across, down = map(float, resolution)
+    steps = float(fields.get("spacing", 1)), 1 / down, 1 / across
+    return tuple(float(f"{unit * step:.6g}") for step in steps)
 
 
 def _shown_labels(page: "Image") -> np.ndarray:

@@ -3,6 +3,8 @@
 import gzip
 import math
 import os
+import shutil
+import tempfile
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +41,13 @@ class Volume(NamedTuple):
 
 def read_volume(path: Path, suffix: str) -> Volume:
     """Read a volume with its axes towards R, A, S, or a single slice as rows and columns."""
+    # ITK gets a copy with a plain name. Given `a.nii.gz` it would read the voxels of `a.nii` beside
+    # it; it refuses `.NII.gz`; and a name that is not UTF-8 aborts the process.
+    with tempfile.TemporaryDirectory() as folder:
+        return _read_with_itk(shutil.copyfile(path, Path(folder, "volume" + suffix)), suffix)
+
+
+def _read_with_itk(path: Path, suffix: str) -> Volume:
     with needs_extra("io"):
         import SimpleITK as sitk
 
@@ -55,8 +64,10 @@ def read_volume(path: Path, suffix: str) -> Volume:
             _check_nifti_is_complete(path, reader, compressed=suffix.endswith(".gz"))
         image = reader.Execute()
     except (RuntimeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-        cause = str(error).strip().splitlines()[-1]
-        raise ValueError(f"it is truncated, damaged or not a {suffix} file ({cause}).") from error
+        if "orthonormal" in str(error):
+            raise ValueError("its axes are sheared. Resample it to a rectangular grid.") from error
+        kind = "NIfTI-1" if suffix.startswith(".nii") else suffix
+        raise ValueError(f"it is truncated, damaged or not a {kind} file.") from error
 
     header = {key: image.GetMetaData(key) for key in image.GetMetaDataKeys()}
     voxels = sitk.GetArrayFromImage(image).reshape(*image.GetSize()[::-1], -1).T

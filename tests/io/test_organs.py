@@ -1,0 +1,67 @@
+import nibabel as nib
+import numpy as np
+import pytest
+from PIL import Image
+
+from shapeloss.io import MaskFolder, read_organ
+
+
+def ball(centre=(10, 12, 14), radius=8):
+    offsets = np.indices((21, 25, 29)).T - centre
+    return np.uint8(radius > np.linalg.norm(offsets, axis=-1).T)
+
+
+def save(path, labels, spacing=(1, 1, 1)):
+    nib.save(nib.Nifti1Image(labels, np.diag([*spacing, 1])), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("labels", "flaw"),
+    [
+        (ball(), None),
+        (ball()[3:18, 5:20, 7:22], None),  # cropped to its bounding box
+        (ball((7, 12, 14), 7.2), None),  # grazing the edge
+        (ball((3, 12, 14)), "cut by the scan's edge"),
+        (ball()[..., 11:17], "cut by the scan's edge"),
+        (1 - ball(), "cut by the scan's edge"),  # inverted
+        (0 * ball(), "empty"),
+    ],
+)
+def test_which_organs_count_as_whole(tmp_path, labels, flaw):
+    assert read_organ(save(tmp_path / "a.nii", labels)).flaw() == flaw
+
+
+def test_a_folder_yields_its_whole_organs_and_lists_the_rest(tmp_path):
+    save(tmp_path / "a.nii", ball() + ball(radius=4), (1, 2, 3))
+    save(tmp_path / "b.nii", ball((3, 12, 14)))
+    save(tmp_path / "c.nii", 0 * ball())
+    np.save(tmp_path / "d.npy", ball())
+    (tmp_path / "._a.nii").write_bytes(b"resource fork")
+    masks = MaskFolder(tmp_path, spacing=0.5)
+    assert masks.names == ["a.nii", "d.npy"]
+    assert masks.spacings == [(1, 2, 3), (0.5, 0.5, 0.5)]
+    assert masks.left_out == {"b.nii": "cut by the scan's edge", "c.nii": "empty"}
+    assert masks.labels == (1, 2)
+    assert np.array_equal(list(masks), [ball(), ball()])
+    assert list(MaskFolder(tmp_path, spacing=0.5, keep_cut=True).left_out) == ["c.nii"]
+    assert np.array_equal(list(MaskFolder(tmp_path, labels=[2])), [ball(radius=4)])
+
+
+def test_what_makes_a_folder_ambiguous(tmp_path):
+    save(tmp_path / "a.nii", ball())
+    with pytest.raises(ValueError, match=r"holds the label 3\. Their labels: 1"):
+        MaskFolder(tmp_path, labels=[1, 3])
+    np.save(tmp_path / "b.npy", ball())
+    with pytest.raises(ValueError, match=r"b\.npy stores no spacing, but a\.nii does"):
+        MaskFolder(tmp_path)
+    Image.fromarray(ball()[10]).save(tmp_path / "c.png")
+    with pytest.raises(ValueError, match=r"c\.png is 2D, but a\.nii is 3D"):
+        MaskFolder(tmp_path, spacing=1)
+
+
+def test_an_ignore_label_does_not_join_the_organ_unasked(tmp_path):
+    path = save(tmp_path / "a.nii", np.where(ball(radius=5), 1, 255 * ball()))
+    with pytest.raises(ValueError, match=r"a\.nii holds the labels 1, 255"):
+        read_organ(path)
+    assert np.array_equal(read_organ(path, labels=[1]).mask, ball(radius=5))
