@@ -1,0 +1,179 @@
+"""Scans, with weights or outlines on top."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+
+from shapeloss.core.spacing import spacing_tuple
+from shapeloss.geometry.distance import signed_distance
+from shapeloss.metrics.masks import Image, as_array, as_mask, require_one_case
+from shapeloss.model.shape_model import ShapeModel
+from shapeloss.plot.modes import central_section
+from shapeloss.plot.style import (
+    ORANGE,
+    PREDICTION,
+    TRUTH,
+    as_chart,
+    as_picture,
+    one_axes,
+    outline,
+    several_axes,
+)
+
+_ZOOM = 3
+
+
+def weight_map(
+    image: Image, weights: Image, *, spacing: Sequence[float] | None = None, ax: Axes | None = None
+) -> Axes:
+    """A weight map as a tint on an image, with its profile above (paper A, fig. 1).
+
+    Args:
+        image: `(H, W)`.
+        weights: `(W,)` or `(H, W)`. The profile is each column's largest weight.
+        spacing: A pixel's height and width.
+        ax: Where to draw. The profile is in `ax.child_axes[0]`.
+
+    Example:
+        >>> import shapeloss as sl
+        >>> ax = weight_map(sl.synthetic.oct_volume().image[8], sl.band_weight_map(96))
+        >>> ax.child_axes[0].get_ylabel()
+        'weight'
+    """
+    scan, values = as_array(image), as_array(weights)
+    if scan.ndim != 2 or values.shape not in (scan.shape, scan.shape[1:]):
+        raise ValueError(
+            f"image must be (H, W) and weights (W,) or (H, W), but they are {scan.shape} and "
+            f"{values.shape}. Of a volume, pass one slice."
+        )
+    values = np.broadcast_to(values, scan.shape)
+    ax = one_axes(ax, (6, 5.2))
+    tint = np.full((*scan.shape, 4), to_rgba(ORANGE))
+    tint[..., 3] = 0.4 * (values - values.min()) / (np.ptp(values) or 1)
+    ax.imshow(scan, cmap="gray")
+    ax.imshow(tint)
+    as_picture(ax, scan.shape, spacing_tuple(spacing, 2))
+
+    profile, columns = values.max(0), np.arange(scan.shape[1])
+    ax.set_ylim(top=-len(scan) / 3 - 0.5)  # room for the profile within the caller's axes
+    above = ax.inset_axes((0, 0.78, 1, 0.22), sharex=ax)
+    above.plot(columns, profile, color=ORANGE, linewidth=2)
+    above.fill_between(columns, profile, color=ORANGE, alpha=0.15, linewidth=0)
+    above.set(ylabel="weight", ylim=(0, 1.1 * profile.max() or 1))
+    as_chart(above)
+    return ax
+
+
+def prediction(
+    image: Image,
+    predicted: Image,
+    truth: Image,
+    *,
+    spacing: Sequence[float] | None = None,
+    axis: int = -1,
+    index: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A predicted outline in orange and the true one in green. `ax.legend()` names them.
+
+    Args:
+        image: A 2D or 3D scan.
+        predicted: A mask of that shape.
+        truth: Likewise.
+        spacing: A voxel's size along each axis.
+        axis: In 3D, the axis across which the slice is cut.
+        index: Which slice; by default the one that holds most of the two masks.
+        ax: Where to draw.
+
+    Example:
+        >>> import shapeloss as sl
+        >>> mask = sl.synthetic.kidney_shape(0).mask
+        >>> ax = prediction(sl.synthetic.ultrasound_image(mask), np.roll(mask, 2, 0), mask)
+        >>> [line.get_label() for line in ax.lines]
+        ['truth', 'prediction']
+    """
+    scan, masks = _read_case(image, truth=truth, prediction=predicted)
+    steps = list(spacing_tuple(spacing, scan.ndim))
+    if scan.ndim == 3:
+        if index is None:
+            either = np.moveaxis(masks["truth"] | masks["prediction"], axis, 0)
+            index = int(either.sum((1, 2)).argmax())
+        scan = scan.take(index, axis)
+        masks = {name: mask.take(index, axis) for name, mask in masks.items()}
+        del steps[axis]
+    ax = one_axes(ax, (4, 4))
+    _draw_case(ax, scan, {name: 0.5 - mask for name, mask in masks.items()}, steps)
+    return ax
+
+
+def standard_view(
+    model: ShapeModel,
+    image: Image,
+    predicted: Image,
+    truth: Image | None = None,
+    *,
+    spacing: Sequence[float] | None = None,
+    axes: Iterable[Axes] | None = None,
+) -> list[Axes]:
+    """A scan turned and scaled into the model's frame, by its predicted pose (paper B, fig. 3).
+
+    Args:
+        model: A 2D or 3D model.
+        image: The scan.
+        predicted: The mask that gives the pose, outlined in orange.
+        truth: A mask to outline in green.
+        spacing: A voxel's size along each axis; by default that of the fit.
+        axes: One for a 2D scan; three for a volume's central planes.
+
+    Example:
+        >>> import shapeloss as sl
+        >>> masks = [sl.synthetic.kidney_shape(seed, shape=(32, 32)).mask for seed in range(8)]
+        >>> model = sl.fit_shape_model(masks, pose="moments")
+        >>> len(standard_view(model, sl.synthetic.ultrasound_image(masks[0]), masks[0]))
+        1
+    """
+    given = {} if truth is None else {"truth": truth}
+    scan, masks = _read_case(image, **given, prediction=predicted)
+    if not masks["prediction"].any():
+        raise ValueError("The predicted mask is empty, so it has no pose.")
+    layers = torch.from_numpy(np.stack([scan, *masks.values()], dtype=np.float32))[None]
+    # Beyond the scan, resampling repeats the border. A black one keeps that from streaking.
+    layers[0, 0] -= float(scan.min())
+    layers = F.pad(layers, [1, 1] * scan.ndim).to(model.basis.mean.device)
+    spacing = model.summary.spacing if spacing is None else spacing
+    pose = model.encode(signed_distance(layers[:, -1:], spacing=spacing), spacing=spacing).pose
+    view, *shares = as_array(model.standardize(layers, pose, spacing=spacing, zoom=_ZOOM)[0])
+
+    cuts = [0] if scan.ndim == 2 else [2, 1, 0]
+    panels = several_axes(axes, len(cuts), (2.6, 4))
+    if axes is None and (grid := panels[0].get_gridspec()):  # so that all have one scale
+        grid.set_width_ratios([central_section(view, axis).shape[1] for axis in cuts])
+    for ax, axis in zip(panels, cuts, strict=True):
+        fields = {n: 0.5 - central_section(s, axis) for n, s in zip(masks, shares, strict=True)}
+        _draw_case(ax, central_section(view, axis), fields, (1, 1))
+        ax.images[-1].set_clim(view.min(), view.max())
+    return panels
+
+
+def _read_case(image: Image, **masks: Image) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    scan = as_array(image)
+    require_one_case(scan)
+    read = {name: as_mask(mask, name) for name, mask in masks.items()}
+    for name, mask in read.items():
+        if mask.shape != scan.shape:
+            raise ValueError(f"The {name} has the shape {mask.shape}, but the image {scan.shape}.")
+    return scan, read
+
+
+def _draw_case(
+    ax: Axes, scan: np.ndarray, fields: dict[str, np.ndarray], spacing: Sequence[float]
+) -> None:
+    ax.imshow(scan, cmap="gray", interpolation="bilinear")
+    for name, field in fields.items():
+        colour = TRUTH if name == "truth" else PREDICTION
+        outline(ax, field, color=colour, linewidth=1.6, label=name)
+    as_picture(ax, scan.shape, spacing)
