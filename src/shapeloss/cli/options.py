@@ -1,0 +1,91 @@
+"""Options that several commands share, and the checks made before any work is done."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from typer import Argument, Option
+
+from shapeloss.core.spacing import spacing_tuple
+
+_MASKS = "Reading the masks"
+
+Folder = Annotated[
+    Path, Argument(metavar="FOLDER", help="Label files: NIfTI, NRRD, MHA, PNG, TIFF or .npy.")
+]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A file from `shapeloss fit`.")]
+Labels = Annotated[
+    str | None,
+    Option(
+        metavar="1,2",
+        help="The labels that together make the organ.",
+        show_default="all but 0",
+        rich_help_panel=_MASKS,
+    ),
+]
+Segment = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Or a segment of Slicer's .seg.nrrd.", rich_help_panel=_MASKS),
+]
+Spacing = Annotated[
+    str | None,
+    Option(
+        metavar="MM",
+        help="The voxel size of files that store none: 0.5, or 0.5x0.5x2 in array axis order.",
+        rich_help_panel=_MASKS,
+    ),
+]
+KeepCut = Annotated[
+    bool,
+    Option("--keep-cut", help="Keep organs that the scan's edge cuts.", rich_help_panel=_MASKS),
+]
+Device = Annotated[str, Option(metavar="NAME", help="A torch device, such as cuda.")]
+
+
+def read_labels(text: str | None) -> list[int] | None:
+    """From `1,2`."""
+    if text is None:
+        return None
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise ValueError(f"--labels takes whole numbers above 0, such as 1 or 1,2, not {text!r}.")
+    return list(map(int, parts))
+
+
+def read_spacing(text: str | None) -> tuple[float, ...] | float | None:
+    """From `0.5` or `0.5x0.5x2`. A comma could be a decimal mark, so it separates nothing."""
+    if text is None:
+        return None
+    try:
+        steps = [float(part) for part in text.lower().split("x")]
+        spacing = spacing_tuple(steps, len(steps))
+    except ValueError as error:
+        raise ValueError(
+            f"--spacing takes positive numbers, such as 0.5 or 0.5x0.5x2, not {text!r}."
+        ) from error
+    return spacing if len(spacing) > 1 else spacing[0]
+
+
+def read_device(name: str) -> torch.device:
+    """A device that works here."""
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0].split(". ")[0]
+        raise ValueError(f"--device {name} is not available ({cause}). Try cpu.") from error
+    return torch.device(name)
+
+
+def check_output(path: Path, suffix: str, inputs: Iterable[Path] = ()) -> None:
+    """Refuse an output that would replace an input or another kind of file, or fail at the end."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Name a {suffix} file to write.")
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise ValueError(f"{path} is one of the inputs. Choose another name for the output.")
+    if path.suffix.lower() != suffix:
+        raise ValueError(f"The output's name must end in {suffix}, but is {path}.")
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise ValueError(f"Cannot write {path}: {parent} is not a writable folder.")

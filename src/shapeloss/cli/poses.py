@@ -1,0 +1,49 @@
+"""Poses in numbers that a reader can picture."""
+
+import torch
+from torch import Tensor
+
+from shapeloss.geometry.pose import Pose
+from shapeloss.geometry.rotation import rotation_vector
+from shapeloss.model.summary import FitSummary
+
+
+class PoseReadout:
+    """Measures rotations from the fit's most typical one, since the model's own axes are arbitrary.
+
+    No turn leads from a left organ to a right one, so each hand has its own typical rotation.
+
+    Attributes:
+        fitted: The poses of the fit's masks.
+    """
+
+    def __init__(self, summary: FitSummary) -> None:
+        parts = summary.rotations, summary.translations, summary.scales
+        self.fitted = Pose(*map(torch.tensor, parts))
+        proper = self.fitted.rotation.det() > 0
+        self._usual_hand = bool(proper.float().mean() >= 0.5)
+        self._typical = torch.stack(
+            [_medoid(self.fitted.rotation[proper == hand]) for hand in (False, True)]
+        )
+
+    def mirrored(self, pose: Pose) -> Tensor:
+        """Whether `(B,)` each pose is a mirror image of most in the fit."""
+        return (pose.rotation.det() > 0) != self._usual_hand
+
+    def numbers(self, pose: Pose) -> dict[str, Tensor]:
+        """Scale, shift and turn `(B,)`. The turn, in degrees, is NaN for a hand not in the fit."""
+        typical = self._typical[(pose.rotation.det() > 0).long()]
+        turn = rotation_vector(pose.rotation @ typical.mT).rad2deg()
+        turns = ["turn"] if turn.shape[1] == 1 else [f"turn_{axis}" for axis in range(3)]
+        return {
+            "scale": pose.scale,
+            **{f"shift_{axis}": shift for axis, shift in enumerate(pose.translation.mT)},
+            **dict(zip(turns, turn.mT, strict=True)),
+        }
+
+
+def _medoid(rotations: Tensor) -> Tensor:
+    if len(rotations) == 0:
+        return torch.full(rotations.shape[1:], torch.nan)
+    entries = rotations.flatten(1)
+    return rotations[torch.cdist(entries, entries).sum(1).argmin()]

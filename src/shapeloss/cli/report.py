@@ -1,0 +1,97 @@
+"""The report of `shapeloss inspect`: one HTML file that needs nothing else."""
+
+import base64
+import io
+
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+
+from shapeloss import plot
+from shapeloss.cli.facts import describe
+from shapeloss.cli.poses import PoseReadout
+from shapeloss.cli.text import printable
+from shapeloss.model.shape_model import ShapeModel
+from shapeloss.plot.style import BLUE, as_chart
+
+_LEADING_MODES = 6
+_UNUSUAL_MASKS = 10
+
+
+def render_report(model: ShapeModel, title: str) -> str:
+    """The page. File names reach it only through the template, which escapes them."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("shapeloss.cli", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {"printable": printable, "data_url": _data_url}
+    summary, readout = model.summary, PoseReadout(model.summary)
+    modes = range(min(model.num_modes, _LEADING_MODES))
+    return environment.get_template("report.html").render(
+        title=title,
+        facts=describe(model),
+        summary=summary,
+        dims=model.frame.dims,
+        mean=_mean_figure(model),
+        modes=[_mode_figure(model, mode) for mode in modes],
+        variance=_variance_figure(model),
+        dice=_dice_figure(model),
+        poses={
+            name: np.percentile(values.numpy(), [0, 5, 50, 95, 100])
+            for name, values in readout.numbers(readout.fitted).items()
+        },
+        mirrored=int(readout.mirrored(readout.fitted).sum()),
+        unusual=np.argsort(-summary.held_out_scores)[:_UNUSUAL_MASKS],
+    )
+
+
+def _mean_figure(model: ShapeModel) -> Figure:
+    figure = Figure((5, 3), layout="constrained")
+    if model.frame.dims == 2:
+        plot.mean_shape(model, ax=figure.subplots())
+        return figure
+    _, wide, deep = model.frame.shape
+    for axis, ax in zip(
+        (2, 1, 0), figure.subplots(1, 3, width_ratios=[wide, deep, deep]), strict=True
+    ):
+        plot.mean_shape(model, axis=axis, ax=ax)
+    return figure
+
+
+def _mode_figure(model: ShapeModel, mode: int) -> Figure:
+    if model.frame.dims == 2:
+        figure = Figure((3, 3), layout="constrained")
+        plot.mode_contours(model, mode, ax=figure.subplots()).set_title("")
+        return figure
+    figure = Figure((10, 2.8))
+    grid = figure.add_gridspec(1, 5, left=0, right=1, bottom=0.03, top=0.88, wspace=0.05)
+    plot.mode_surfaces(
+        model, mode, axes=[figure.add_subplot(grid[i], projection="3d") for i in range(3)]
+    )
+    for cell, axis, view in ((3, 2, "front section"), (4, 1, "side section")):
+        ax = plot.mode_contours(model, mode, axis=axis, ax=figure.add_subplot(grid[cell]))
+        ax.set_title(view, fontsize="medium")
+    return figure
+
+
+def _variance_figure(model: ShapeModel) -> Figure:
+    figure = Figure((5, 3), layout="constrained")
+    plot.variance_curve(model, ax=figure.subplots())
+    return figure
+
+
+def _dice_figure(model: ShapeModel) -> Figure:
+    figure = Figure((5, 3), layout="constrained")
+    ax = figure.subplots()
+    ax.hist(100 * model.summary.held_out_dice, bins=24, color=BLUE, edgecolor="white")
+    ax.set(xlabel="Dice", ylabel="masks")
+    ax.locator_params(axis="y", integer=True)
+    as_chart(ax)
+    return figure
+
+
+def _data_url(figure: Figure) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=150)
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,96 @@
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import torch
+from phantoms import fit_kidneys, kidney
+
+import shapeloss as sl
+
+FIT = ("fit", "masks", "-o", "kidney.safetensors", "--pose", "moments")
+
+
+@pytest.fixture(autouse=True)
+def _kidneys(save_mask):
+    for seed in range(8):
+        labels = np.uint8(kidney(2, seed).mask)
+        labels[:2, :2] = 2 * (seed == 0)
+        save_mask(f"rein é {seed}", labels)
+
+
+def test_it_gives_the_library_s_model_and_lists_what_it_left_out(shapeloss, save_mask, device):
+    save_mask("blank", np.zeros((9, 9)))
+    save_mask("half", kidney(2, 0).mask[30:])
+    out = shapeloss(*FIT, "--labels", 1, "--spacing", "2x2.5", "--modes", 3, "--device", device)
+    assert "Left out blank.npy: empty\nLeft out half.npy: cut by the scan's edge" in out
+    model = sl.ShapeModel.load("kidney.safetensors")
+    assert model.summary.names == tuple(f"rein é {seed}.npy" for seed in range(8))
+    assert model.summary.spacing == (2, 2.5)
+    expected = fit_kidneys(2, 8, modes=3, pose="moments", device=device)
+    torch.testing.assert_close(model.basis.modes, expected.basis.modes, atol=1e-4, rtol=0)
+
+
+def test_variance_chooses_the_modes(shapeloss):
+    assert "lengths are in voxels" in shapeloss(*FIT, "--variance", 0.7)
+    model = sl.ShapeModel.load("kidney.safetensors")
+    held = np.cumsum([0, *model.summary.variance_ratios])
+    assert held[model.num_modes - 1] < 0.7 <= held[model.num_modes]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--modes", 8], "at most 7 modes"),
+        (["--modes", 2, "--variance", 0.9], "not both"),
+        (["--variance", 95], "--variance"),
+        (["--labels", 4], "Their labels: 1, 2"),
+        (["--labels", 2], "holds 0; 1 cut by the scan's edge; 7 empty"),
+        (["--labels", "kidney"], "whole numbers"),
+        (["--segment", "kidney"], "no segment 'kidney'"),
+        (["--spacing", "1,5"], "0.5x0.5x2"),
+        (["--spacing", "1x1x1"], "2 numbers"),
+        (["--device", "abacus"], "--device abacus is not available"),
+        (["--mods", 3], "--mods"),
+        (["-o", "masks"], "is a folder"),
+        (["-o", "masks/rein é 1.npy"], "one of the inputs"),
+        (["-o", "train.py"], "must end in .safetensors"),
+        (["-o", "kidney.safetensors/a.safetensors"], "not a writable folder"),
+    ],
+)
+def test_a_failure_is_one_line_and_loses_nothing(shapeloss, options, cause):
+    Path("kidney.safetensors").write_text("an earlier model")
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    assert cause in shapeloss(*FIT, *options, fails=True)
+    assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+@pytest.mark.parametrize("suffix", [".nii", ".nii.gz", ".nrrd", ".png", ".tif"])
+@pytest.mark.parametrize("kept", [0.05, 0.8])
+def test_a_truncated_file_is_named_in_one_line(shapeloss, suffix, kept):
+    path = Path(f"masks/broken{suffix}")
+    sitk.WriteImage(sitk.GetImageFromArray(np.uint8(kidney(2, 0).mask)), path)
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
+    assert f"{path.name}: it is truncated" in shapeloss(*FIT, fails=True)
+
+
+def test_an_interrupted_save_keeps_the_earlier_model(shapeloss, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    Path("kidney.safetensors").write_text("an earlier model")
+    monkeypatch.setattr("os.fsync", interrupt)
+    assert "Interrupted" in shapeloss(*FIT, fails=True)
+    assert Path("kidney.safetensors").read_text() == "an earlier model"
+    assert sorted(path.name for path in Path().iterdir()) == ["kidney.safetensors", "masks"]
+
+
+def test_a_missing_folder_is_named(shapeloss):
+    assert "absent: No such file" in shapeloss("fit", "absent", *FIT[2:], fails=True)
+
+
+def test_a_missing_extra_is_named(shapeloss, monkeypatch):
+    monkeypatch.setitem(sys.modules, "typer", None)
+    monkeypatch.delitem(sys.modules, "shapeloss.cli.app", raising=False)
+    assert 'pip install ".[cli]"' in shapeloss("--help", fails=True)

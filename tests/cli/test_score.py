@@ -1,0 +1,82 @@
+import csv
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from phantoms import SPACING, distances, fit_kidneys, kidney, turn
+
+from shapeloss.cli.text import as_csv, as_table
+
+SCORE = ("score", "model.safetensors", "masks", "--csv", "scores.csv")
+
+
+def read_scores():
+    with Path("scores.csv").open(encoding="utf-8-sig", newline="") as file:
+        return {row["file"].rsplit(".", 1)[0]: row for row in csv.DictReader(file)}
+
+
+def test_the_table_recovers_known_poses_and_ranks_failures_first(shapeloss, save_mask, model_2d):
+    model_2d.save("model.safetensors")
+    still = {"rotation": np.eye(2), "translation": (0, 0), "scale": 1.0, "shape": (150, 120)}
+    moved = still | {"rotation": turn(2, 25), "scale": 1.1}
+    mask = kidney(2, 200, **still).mask
+    save_mask("still", mask)
+    save_mask("moved", np.roll(kidney(2, 200, **moved).mask, (30, -20), (0, 1)))
+    save_mask("mirrored", mask[::-1])
+    save_mask("square", np.pad(np.ones((25, 20)), 9))
+    save_mask("speck", np.pad([[1]], 30))
+    save_mask("cut", mask[70:])
+    save_mask("blank", 0 * mask)
+    out = shapeloss(*SCORE)
+    rows = read_scores()
+    assert [line.split(".npy")[0] for line in out.splitlines()[1:]] == list(rows)
+    assert next(iter(rows)) == "blank"
+    assert set(list(rows)[4:]) == {"still", "moved", "mirrored"}
+    notes = {name: rows[name]["note"] for name in ("still", "mirrored", "blank")}
+    assert notes == {"still": "", "mirrored": "mirrored", "blank": "empty"}
+    assert "cut by the scan's edge" in rows["cut"]["note"]
+    assert float(rows["still"]["volume"]) == mask.sum() * 5
+
+    def change(column):
+        return float(rows["moved"][column]) - float(rows["still"][column])
+
+    assert change("turn") == pytest.approx(25, abs=2)
+    assert [change("shift_0"), change("shift_1")] == pytest.approx([60, -50], abs=2)
+    assert change("scale") == pytest.approx(0.1, abs=0.02)
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_cropping_changes_no_result(shapeloss, save_mask, model_3d, aligned, device):
+    model = fit_kidneys(3, 6, pose="none", cells=2000) if aligned else model_3d
+    model.save("model.safetensors")
+    mask = np.pad(kidney(3, 200).mask, [(9, 3), (4, 8), (6, 6)])
+    save_mask("scan", mask, SPACING[3])
+    shapeloss(*SCORE, "--device", device)
+    row, batch = read_scores()["scan"], torch.tensor(mask, device=device)[None, None]
+    assert float(row["unusualness"]) == pytest.approx(model.score(batch).item(), rel=0.02)
+    shift = model.encode(distances(batch)).pose.translation[0].tolist()
+    assert [float(row[f"shift_{axis}"]) for axis in range(3)] == pytest.approx(shift, abs=0.1)
+
+
+def test_masks_that_the_model_cannot_judge_are_named(shapeloss, save_mask, model_2d):
+    model_2d.save("model.safetensors")
+    save_mask("a", kidney(2, 0).mask)
+    assert "Cannot score masks" in shapeloss(*SCORE, "--spacing", 0.002, fails=True)
+    assert "one of the inputs" in shapeloss(*SCORE[:3], "-o", "model.safetensors", fails=True)
+    save_mask("b", kidney(3, 0).mask)
+    assert "b.npy: it is 3D, but the model is 2D" in shapeloss(*SCORE, fails=True)
+    assert not Path("scores.csv").exists()
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", " =1+1"])
+def test_a_formula_is_text_in_a_spreadsheet_but_a_negative_number_is_not(name):
+    lines = as_csv([{"file": name, "turn": -1.5, "unusualness": math.inf}]).splitlines()
+    assert lines[1].decode() == f'"\'{name}",-1.5,""'
+
+
+def test_control_characters_are_spelled_out():
+    rows = [{"file": "\t=é\n\x1b[2J\udce9"}]
+    assert as_table(rows, {}).splitlines()[1] == r"\t=é\n\x1b[2J\udce9"
+    assert as_csv(rows).decode("utf-8-sig").splitlines()[1] == r'"\t=é\n\x1b[2J\udce9"'
