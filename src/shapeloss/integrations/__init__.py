@@ -1,0 +1,1 @@
+"""Adapters for frameworks in which a loss cannot simply be passed in."""

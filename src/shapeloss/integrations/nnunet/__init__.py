@@ -1,0 +1,1 @@
+"""A trainer for nnU-Net v2. Importing `trainer` imports nnU-Net; nothing else here does."""

@@ -1,0 +1,5 @@
+"""Print the folder in which nnU-Net finds the trainer: the value for `nnUNet_extTrainer`."""
+
+from pathlib import Path
+
+print(Path(__file__).parent / "lookup")
