@@ -9,8 +9,8 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from stalls import ForbidStalls
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shapeloss import ShapeLoss, fit_shape_model
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
@@ -230,17 +230,6 @@ def test_compiles_to_one_graph_and_reports_bad_labels_later(make, device, channe
     assert compiled(logits, labels).isnan()
     with pytest.raises(ValueError, match="label 7"):
         criterion.check()
-
-
-class ForbidStalls(TorchDispatchMode):
-    """Fails on the operations that make a host wait for its device, or upload from it."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func.overloadpacket.__name__ not in ("_local_scalar_dense", "nonzero", "lift_fresh")
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket.__name__ == "_to_copy":
-            assert result.device == args[0].device
-        return result
 
 
 @each_channel_count

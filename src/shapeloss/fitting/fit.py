@@ -77,6 +77,7 @@ def fit_shape_model(
     _check_options(variance, max_modes, modes, pose, stn_steps, cells)
     if isinstance(masks, Sized):
         check_count(len(masks))
+        _check_memory(len(masks), cells or 0)
     device, bar = torch.device(device), Progress(progress)
     # The network trains even if the caller has turned gradients off.
     with torch.inference_mode(False), torch.enable_grad(), autocast_off(device):
@@ -153,12 +154,17 @@ def _check_options(
     if not 0 < variance <= 1:
         raise ValueError(f"variance is a share above 0 and up to 1, but is {variance}.")
     for name, count in (("max_modes", max_modes), ("modes", modes), ("stn_steps", stn_steps)):
-        if count is not None and count < 1:
-            raise ValueError(f"{name} must be at least 1, but is {count}.")
+        if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
+            raise ValueError(f"{name} must be a whole number from 1 up, but is {count}.")
     if pose not in ("stn", "moments", "none"):
         raise ValueError(f"pose must be 'stn', 'moments' or 'none', but is {pose!r}.")
     if cells is not None and not 100 <= cells <= MAX_CELLS:
         raise ValueError(f"cells must be from 100 to {MAX_CELLS}, but is {cells}.")
+
+
+def _check_memory(count: int, cells: int) -> None:
+    if count * cells > _MAX_VALUES:
+        raise ValueError(f"{count} masks allow at most cells={_MAX_VALUES // count}, not {cells}.")
 
 
 def _check_specimens(
@@ -172,8 +178,7 @@ def _check_specimens(
             f"{count} masks give at most {count - 1} modes, but modes={modes}. "
             "Add masks, or ask for fewer modes."
         )
-    if count * cells > _MAX_VALUES:
-        raise ValueError(f"{count} masks allow at most cells={_MAX_VALUES // count}, not {cells}.")
+    _check_memory(count, cells)
     radii = specimens.moments.radius
     oddest = int((radii / radii.median()).log().abs().argmax())
     ratio = (radii[oddest] / radii.median()).item()

@@ -9,6 +9,7 @@ from shapeloss.model.frame import Frame
 from shapeloss.model.unusualness import overlap_with_reconstruction
 
 _FOLDS = 5
+_NEGLIGIBLE = 1e-6
 
 
 class PrincipalComponents:
@@ -38,6 +39,9 @@ class PrincipalComponents:
         mixtures = self.mixtures[:, :count]
         # An eigenvector's sign is arbitrary; fix it, so that fits agree between machines.
         mixtures = mixtures * mixtures.gather(0, mixtures.abs().argmax(0, keepdim=True)).sign()
+        # Repeated masks span fewer directions than were asked for. The rest are rounding errors,
+        # and not orthogonal to the true modes, which they would count twice.
+        mixtures = mixtures * (self.variance_ratios[:count] > _NEGLIGIBLE).to(mixtures)
         modes = F.normalize(mixtures.mT @ self.centred, dim=1).unflatten(1, self.frame.shape)
         deviations = self.variances[:count].sqrt().to(modes)
         # Losses divide by these. No mode counts as stiffer than 1% of the first, or than a

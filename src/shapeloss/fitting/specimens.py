@@ -1,6 +1,7 @@
 """Masks of any size, reduced one by one to small distance maps that batch together."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -56,17 +57,20 @@ def collect_specimens(
     masks: Iterable[Any], spacing: Any, names: Sequence[str] | None, device: torch.device
 ) -> Specimens:
     """Read `masks` once, holding no more than one at a time."""
-    per_mask = spacing is not None and np.ndim(spacing) != 0 and np.ndim(spacing[0]) > 0
-    reduced, steps = [], []
+    per_mask = _is_per_mask(spacing)
+    reduced = []
+    steps: list[tuple[float, ...]] = []
     for index, mask in enumerate(masks):
         name = f"Mask {index}" if names is None or index >= len(names) else f"Mask {names[index]}"
         check_count(index + 1)
         inside = _read_mask(mask, name)
         if steps and inside.ndim != len(steps[0]):
             raise ValueError(f"{name} is {inside.ndim}D, but the first mask is {len(steps[0])}D.")
-        if per_mask and index >= len(spacing):
-            raise ValueError(f"There are more masks than the {len(spacing)} spacings given.")
-        steps.append(spacing_tuple(spacing[index] if per_mask else spacing, inside.ndim))
+        own = _own_spacing(spacing, index, name) if per_mask else spacing
+        try:
+            steps.append(spacing_tuple(own, inside.ndim))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
         reduced.append(_reduce(inside, steps[-1], name, device))
     if len(reduced) < 2:
         raise ValueError(f"A shape model needs at least 2 masks, but got {len(reduced)}.")
@@ -82,14 +86,31 @@ def check_count(count: int) -> None:
         raise ValueError(f"A fit takes at most {MAX_MASKS} masks. Pass a random subset.")
 
 
+def _is_per_mask(spacing: Any) -> bool:
+    rows = spacing.tolist() if isinstance(spacing, np.ndarray | Tensor) else spacing
+    return isinstance(rows, Sequence) and any(row is None or np.ndim(row) > 0 for row in rows)
+
+
+def _own_spacing(spacings: Sequence[Any], index: int, name: str) -> Any:
+    if index >= len(spacings):
+        raise ValueError(f"There are more masks than the {len(spacings)} spacings given.")
+    if spacings[index] is None and any(row is not None for row in spacings):
+        raise ValueError(f"{name} has no spacing, but others do. Give it one in the same units.")
+    return spacings[index]
+
+
 def _read_mask(mask: Any, name: str) -> Tensor:
-    values = plain(mask).detach() if isinstance(mask, Tensor) else np.asarray(mask)
+    if isinstance(mask, str | os.PathLike):
+        raise ValueError(f"{name} is a path. Read it with shapeloss.io.read_mask first.")
+    values: Any = plain(mask).detach() if isinstance(mask, Tensor) else np.asarray(mask)
     while values.ndim > 2 and values.shape[0] == 1:  # a channel axis
         values = values[0]
     if values.ndim not in (2, 3):
         raise ValueError(
             f"{name} has the shape {tuple(values.shape)}. Pass 2D or 3D masks, one organ in each."
         )
+    if (values != values).any():  # a test for NaN that arrays and tensors share
+        raise ValueError(f"{name} holds NaN. Replace it by 0 if it stands for background.")
     if isinstance(values, Tensor):
         return values if values.dtype == torch.bool else values > 0.5
     return torch.from_numpy(np.ascontiguousarray(values > (0.5 if values.dtype.kind == "f" else 0)))

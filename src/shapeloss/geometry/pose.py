@@ -17,6 +17,11 @@ class Pose(NamedTuple):
         rotation: `(B, D, D)`, orthogonal; the determinant is -1 for a mirror image.
         translation: `(B, D)`.
         scale: `(B,)`.
+
+    Example:
+        >>> pose = Pose(torch.eye(2)[None], torch.tensor([[4.0, 6.0]]), torch.tensor([2.0]))
+        >>> pose.inverse().translation
+        tensor([[-2., -3.]])
     """
 
     rotation: Tensor

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from shapeloss.core.module import CheckedModule
 from shapeloss.core.spacing import Spacing
-from shapeloss.core.tensors import autocast_off
+from shapeloss.core.tensors import autocast_off, is_readable
 from shapeloss.losses.features import Norm, check_norm, feature_names, magnitude, map_differences
 from shapeloss.losses.sighting import sight_target
 from shapeloss.losses.structures import hold_spacing, require_model
@@ -27,6 +27,16 @@ class ShapeFeatureLoss(CheckedModule):
 
     Attributes:
         names: The names of the terms: 7 for the pose (4 in 2D, none for aligned data), then `K`.
+
+    Example:
+        >>> import torch, shapeloss as sl
+        >>> masks = [sl.synthetic.kidney_shape(seed, shape=(32, 32)).mask for seed in range(12)]
+        >>> model = sl.fit_shape_model(masks, spacing=(4, 4), modes=3, pose="moments")
+        >>> sdm = sl.signed_distance(torch.tensor(masks[0])[None, None], spacing=(4, 4))
+        >>> criterion = sl.ShapeFeatureLoss(model)
+        >>> shifted = criterion.terms(sdm.roll(2, dims=3), sdm)
+        >>> criterion.names[shifted.argmax()]
+        'translation_1'
     """
 
     def __init__(
@@ -58,6 +68,7 @@ class ShapeFeatureLoss(CheckedModule):
                 f"sdm and target_sdm must have one shape, but have {tuple(sdm.shape)} and "
                 f"{tuple(target_sdm.shape)}."
             )
+        _refuse_mask(target_sdm)
         checks = self._begin(sdm)
         if len(sdm) == 0:
             terms = sdm.sum().expand(0, len(self.names))
@@ -72,6 +83,15 @@ class ShapeFeatureLoss(CheckedModule):
             terms = magnitude(torch.cat([differences[g].values for g in groups], 1), self.norm)
         used = target.whole[:, None].expand_as(terms)
         return checks.seal(terms * used), used
+
+
+def _refuse_mask(target_sdm: Tensor) -> None:
+    """A mask has nothing below zero, so every sample would be skipped as empty."""
+    if is_readable(target_sdm) and target_sdm.numel() > 0 and target_sdm.min() == 0:
+        raise ValueError(
+            "target_sdm looks like a mask, not like distances, which are negative inside. "
+            "Pass signed_distance(mask, spacing=...), or use ShapeLoss, which takes labels."
+        )
 
 
 def shape_feature_loss(

@@ -1,10 +1,11 @@
 """The `model` and `spacing` arguments that the shape losses share."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from torch import Tensor
 
 from shapeloss.core.spacing import Spacing, spacing_tuple
 from shapeloss.model.shape_model import ShapeModel
@@ -32,6 +33,8 @@ def read_structures(models: Models) -> list[Structure]:
     structures = [Structure(_read_labels(key), require_model(m)) for key, m in models.items()]
     if len({structure.model.frame.dims for structure in structures}) != 1:
         raise ValueError("model must hold at least one ShapeModel, and not mix 2D with 3D.")
+    if len({structure.labels for structure in structures}) != len(structures):
+        raise ValueError(f"model names one set of labels twice, among {list(models)}.")
     return structures
 
 
@@ -49,9 +52,10 @@ def hold_spacing(spacing: Spacing | None, dims: int) -> Any:
     """Check a constructor's spacing, and keep it as Python floats, which belong to no device."""
     if spacing is None:
         return None
-    if np.ndim(spacing.tolist() if hasattr(spacing, "tolist") else spacing) == 2:
-        return tuple(spacing_tuple(row, dims) for row in spacing)
-    return spacing_tuple(spacing, dims)
+    rows = spacing.tolist() if isinstance(spacing, np.ndarray | Tensor) else spacing
+    if isinstance(rows, Sequence) and any(np.ndim(row) > 0 for row in rows):
+        return tuple(spacing_tuple(row, dims) for row in rows)
+    return spacing_tuple(rows, dims)
 
 
 def _read_labels(key: Any) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shapeloss.core.module import CheckedModule
-from shapeloss.core.tensors import autocast_off, precise
+from shapeloss.core.tensors import autocast_off, is_readable, precise
 
 # Training calls without an optimiser step, far beyond any gradient accumulation.
 _PATIENCE = 100
@@ -97,6 +97,7 @@ class UncertaintyWeighting(CheckedModule):
         with autocast_off(terms.device):
             sums, counts = (terms * used).reshape(-1, count).sum(0), used.reshape(-1, count).sum(0)
             means, present = sums / counts.clamp(min=1), counts > 0
+            self._refuse_negative(means)
             shared_means, anywhere = means.detach(), present
             if self.training and torch.is_grad_enabled():
                 shared_means, anywhere = self._share(sums.detach(), counts)
@@ -108,6 +109,13 @@ class UncertaintyWeighting(CheckedModule):
             local = means * weights.detach() + log_variances.detach() * present
             shared = (shared_means * weights + log_variances) * anywhere
             return local + (shared - shared.detach())
+
+    def _refuse_negative(self, means: Tensor) -> None:
+        if is_readable(means) and (means < -self.floor).any():
+            raise ValueError(
+                f"Terms must not be negative, or their weights run away, but one is "
+                f"{means.min().item():g}. Shift it, as in 1 - Dice for -Dice."
+            )
 
     def _log_variances(self) -> Tensor:
         free = self.log_variances
@@ -137,16 +145,20 @@ class UncertaintyWeighting(CheckedModule):
     def _absorb(self, nudge: nn.Parameter) -> None:
         eager = not torch.compiler.is_compiling()
         if eager:
-            # An optimiser would have written to the parameter, or cleared its gradient.
+            # Most optimisers would have counted a write to the parameter, or cleared its gradient.
             idle = nudge._version == self._nudge_version and nudge.grad is not None
             self._idle_calls = self._idle_calls + 1 if idle else 0
-        if eager and self._idle_calls == _PATIENCE:
+        self.log_variances.add_(nudge.to(self.log_variances.device))
+        if eager and self._idle_calls == _PATIENCE and self._has_never_moved():
             warnings.warn(
                 "The uncertainty weights are learnable, but no optimiser updates them. Add the "
                 "criterion's parameters() to the optimiser, or use the 'running' mode.",
                 stacklevel=2,
             )
-        self.log_variances.add_(nudge.to(self.log_variances.device))
         nudge.zero_()
         if eager:
             self._nudge_version = nudge._version
+
+    def _has_never_moved(self) -> bool:
+        """Fused optimisers write uncounted. This waits for the device, but only once in a run."""
+        return bool((self.log_variances == math.log1p(-self.floor)).all())

@@ -8,7 +8,7 @@ class ShapeBasis(nn.Module):
 
     Args:
         mean: The mean aligned map, `(*G,)`.
-        modes: Orthonormal modes, `(K, *G)`.
+        modes: Orthonormal modes, `(K, *G)`; zero for any that the masks did not span.
         deviations: The standard deviation of each mode's coefficient, `(K,)`, never zero.
     """
 
@@ -24,7 +24,7 @@ class ShapeBasis(nn.Module):
 
     def project(self, aligned: Tensor) -> Tensor:
         """Eq. 4, `b = Wᵀ(y - ȳ)`: from `(B, 1, *G)` to `(B, K)`."""
-        return self.project_change(aligned - self.mean)
+        return self.project_change(aligned - self.mean.to(aligned.dtype))
 
     def project_change(self, change: Tensor) -> Tensor:
         """How a change `(B, 1, *G)` of an aligned map moves its coefficients."""
@@ -33,4 +33,4 @@ class ShapeBasis(nn.Module):
     def reconstruct(self, coefficients: Tensor) -> Tensor:
         """Eq. 1, `y = ȳ + Wb`: from `(B, K)` to `(B, 1, *G)`."""
         change = coefficients @ self.modes.flatten(1).to(coefficients.dtype)
-        return self.mean + change.view(len(coefficients), 1, *self.mean.shape)
+        return self.mean.to(change.dtype) + change.view(len(coefficients), 1, *self.mean.shape)

@@ -55,7 +55,9 @@ def read_model(path: str | os.PathLike[str]) -> Parts:
             metadata = file.metadata() or {}
             _check_format(path, metadata)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        return _assemble(metadata, tensors)
+        parts = _assemble(metadata, tensors)
+        _check_parts(parts, tensors)
+        return parts
     except (SafetensorError, KeyError, TypeError, RuntimeError, json.JSONDecodeError) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a shape model ({error}). "
@@ -73,6 +75,17 @@ def _check_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> Non
             f"{path} has format version {metadata['version']}, newer than the version {VERSION} "
             "that this shapeloss reads. Upgrade shapeloss."
         )
+
+
+def _check_parts(parts: Parts, tensors: dict[str, torch.Tensor]) -> None:
+    transformer, basis, summary = parts
+    grid, count = transformer.frame.shape, len(summary.names)
+    if (basis.mean.shape, basis.modes.shape) != (grid, (len(basis.deviations), *grid)):
+        raise RuntimeError("its modes do not match its grid")
+    if any(len(getattr(summary, name)) != count for name in _ARRAYS if name != "variance_ratios"):
+        raise RuntimeError("its summary does not match its masks")
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise RuntimeError("it holds values that are not finite")
 
 
 def _assemble(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> Parts:

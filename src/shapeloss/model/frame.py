@@ -31,6 +31,11 @@ class Frame:
         return len(self.shape)
 
     @property
+    def volume(self) -> float:
+        """The typical organ's volume, or its area in 2D."""
+        return (math.pi if self.dims == 2 else 4 / 3 * math.pi) * self.radius**self.dims
+
+    @property
     def grid(self) -> Grid:
         """The grid of the mean shape and the modes."""
         return Grid(self.shape, self.step)
@@ -42,7 +47,7 @@ class Frame:
 
     def coarsen(self, maps: Tensor) -> Tensor:
         """From `(..., *shape)` to `coarse_grid`. Sizes are odd, so the two share their centre."""
-        return maps[(..., *[slice(None, None, 2)] * self.dims)]
+        return maps[..., ::2, ::2] if self.dims == 2 else maps[..., ::2, ::2, ::2]
 
     def align(self, sdm: Tensor, spacing: Tensor | float, pose: Pose, grid: Grid) -> Tensor:
         """Undo the pose of `sdm`. Truncating last keeps the organ's size out of its shape."""

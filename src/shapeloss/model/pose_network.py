@@ -19,6 +19,11 @@ class PoseNetwork(nn.Module):
     Args:
         shape: The size of its input maps, 2D or 3D.
         generator: The source of its initial weights.
+
+    Example:
+        >>> maps = torch.zeros(5, 1, 9, 7, 5)
+        >>> PoseNetwork((9, 7, 5))(maps, maps[0]).shape
+        torch.Size([5, 7])
     """
 
     def __init__(self, shape: tuple[int, ...], generator: torch.Generator | None = None) -> None:

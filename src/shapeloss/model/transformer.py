@@ -104,12 +104,12 @@ class SpatialTransformer(nn.Module):
         assert self.network is not None
         frame = self.frame
         view = frame.align(sdm, spacing, pose, frame.coarse_grid) / frame.truncation
-        reference = frame.coarsen(self.reference) / frame.truncation
+        reference = frame.coarsen(self.reference).to(view.dtype) / frame.truncation
         return pose_from_parameters(self.network(view, reference), frame.radius)
 
     def _fixed(self, moments: Moments) -> Placement:
         assert self.origin is not None
         ones = torch.ones_like(moments.volume)
         rotation = torch.diag_embed(torch.ones_like(moments.centroid))
-        pose = Pose(rotation, ones[:, None] * self.origin, ones)
+        pose = Pose(rotation, ones[:, None] * self.origin.to(ones.dtype), ones)
         return Placement(pose, moments, rotation, ones)
