@@ -13,6 +13,7 @@ from shapeloss.losses.augmented import AugmentedTargetLoss
 from shapeloss.losses.deep_supervision import DeepSupervision
 from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
 from shapeloss.losses.distance_head import TwoHeadedOutput, WithDistanceHead
+from shapeloss.losses.prior import ShapePriorLoss
 from shapeloss.losses.shape import ShapeLoss
 from shapeloss.losses.shape_feature import ShapeFeatureLoss
 from shapeloss.losses.uncertainty import UncertaintyWeighting
@@ -32,6 +33,7 @@ __all__ = [
     "ShapeFeatureLoss",
     "ShapeLoss",
     "ShapeModel",
+    "ShapePriorLoss",
     "TwoHeadedOutput",
     "UncertaintyWeighting",
     "WithDistanceHead",

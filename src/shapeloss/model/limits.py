@@ -14,12 +14,19 @@ class Limits:
     Attributes:
         smallest_scale: Of the fitted masks.
         largest_scale: Of the fitted masks.
+        scale_spread: The standard deviation of their scales' logarithms.
         least_overlap: Below this share of the reference, a mask is not one whole organ.
     """
 
     smallest_scale: float
     largest_scale: float
+    scale_spread: float
     least_overlap: float
+
+    @property
+    def plausible_scales(self) -> tuple[float, float]:
+        """The range of the fit, widened as far as scaling augmentation goes."""
+        return self.smallest_scale / 1.4, self.largest_scale * 1.4
 
     @classmethod
     def of(cls, summary: FitSummary) -> "Limits":
@@ -27,6 +34,7 @@ class Limits:
         return cls(
             smallest_scale=float(summary.scales.min()),
             largest_scale=float(summary.scales.max()),
-            # A few masks understate the variety, hence the cap.
+            # A few masks understate the variety, hence the floor and the cap.
+            scale_spread=max(float(np.log(summary.scales).std()), 0.05),
             least_overlap=min(0.8 * float(np.quantile(summary.overlaps, 0.05)), 0.6),
         )

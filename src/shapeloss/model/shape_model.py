@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shapeloss.core.checks import Problem, ValueChecks
+from shapeloss.core.logits import log_odds, read_logits, structure_classes
 from shapeloss.core.module import CheckedModule
 from shapeloss.core.spacing import Spacing, batch_spacing
 from shapeloss.core.tensors import autocast_off, precise
@@ -21,6 +22,8 @@ from shapeloss.model.basis import ShapeBasis
 from shapeloss.model.file_format import read_model, write_model
 from shapeloss.model.frame import Frame
 from shapeloss.model.limits import Limits
+from shapeloss.model.matching import match_shape
+from shapeloss.model.refinement import DEFAULT_STRENGTH, shift_odds, vote
 from shapeloss.model.summary import FitSummary
 from shapeloss.model.transformer import SpatialTransformer
 from shapeloss.model.unusualness import overlap_with_reconstruction, unusualness
@@ -82,8 +85,8 @@ class ShapeModel(CheckedModule):
 
     @property
     def reach(self) -> float:
-        """The distance at which an image's SDM may be truncated, for organs enlarged up to 1.4."""
-        return 1.4 * self.limits.largest_scale * self.frame.truncation
+        """The distance at which an image's SDM may be truncated, for any plausible organ."""
+        return self.limits.plausible_scales[1] * self.frame.truncation
 
     def encode(self, sdm: Tensor, *, spacing: Spacing | None = None) -> ShapeCode:
         """Eq. 3 and 4: the pose and coefficients of signed distance maps `(B, 1, *S)`.
@@ -113,7 +116,7 @@ class ShapeModel(CheckedModule):
         with autocast_off(coefficients.device):
             image = coefficients.new_empty(()).expand(len(coefficients), 1, *shape)
             grid = Grid(tuple(shape), self.read_spacing(spacing, image, checks))
-            pose = Pose(*(part.to(coefficients) for part in code.pose))
+            pose = self._read_pose(code.pose, coefficients)
             sdm = resample(
                 self.basis.reconstruct(coefficients), self.frame.step, pose.inverse(), grid
             )
@@ -124,12 +127,54 @@ class ShapeModel(CheckedModule):
     ) -> Tensor:
         """Fig. 3: images `(B, C, *S)` on the model's grid, made `zoom` times finer."""
         image = self.read_map(image, "image", any_channels=True)
+        if not isinstance(zoom, int) or zoom < 1:
+            raise ValueError(f"zoom must be a whole number from 1 up, but is {zoom!r}.")
         checks = self._begin(image)
         shape = tuple((size - 1) * zoom + 1 for size in self.frame.shape)
         with autocast_off(image.device):
             steps = self.read_spacing(spacing, image, checks)
-            pose = Pose(*(part.to(image) for part in pose))
+            pose = self._read_pose(pose, image)
             return checks.seal(resample(image, steps, pose, Grid(shape, self.frame.step / zoom)))
+
+    @torch.no_grad()
+    def refine(
+        self,
+        logits: Tensor,
+        *,
+        spacing: Spacing | None = None,
+        strength: float = DEFAULT_STRENGTH,
+        labels: int | Sequence[int] | None = None,
+    ) -> Tensor:
+        """Correct a prediction towards the plausible shape that matches it best.
+
+        The match votes on each voxel's log-odds: not at all on its surface, and with the full
+        `strength` well inside or outside it. A voxel of which the network is surer than that never
+        changes class. A prediction that is empty, a speck or two organs comes back unchanged.
+
+        Args:
+            logits: `(B, C, *S)`, from any network.
+            spacing: `(D,)` or `(B, D)`.
+            strength: In log-odds. 0 changes nothing; `math.inf` replaces the prediction.
+            labels: The class or classes that the model describes; by default all foreground.
+
+        Returns:
+            Logits of the same shape, in float32 at least.
+        """
+        logits = self.read_map(read_logits(logits), "logits", any_channels=True)
+        if not strength >= 0:
+            raise ValueError(f"strength must be 0 or more, but is {strength}.")
+        classes = structure_classes([labels] if isinstance(labels, int) else labels, logits)
+        checks = self._begin(logits)
+        if logits.numel() == 0:
+            return logits
+        with autocast_off(logits.device):
+            odds = log_odds(logits, classes)
+            match = self.match(odds, self.read_spacing(spacing, logits, checks))
+            return checks.seal(shift_odds(logits, classes, vote(odds, match, strength)))
+
+    def match(self, odds: Tensor, spacing: Tensor) -> Tensor:
+        """`match_shape` of log-odds `(B, 1, *S)` at a spacing `(B, D)`, both checked already."""
+        return match_shape(self.transformer, self.basis, self.limits, odds, spacing)
 
     @torch.no_grad()
     def score(self, mask: Tensor, *, spacing: Spacing | None = None) -> Tensor:
@@ -152,7 +197,7 @@ class ShapeModel(CheckedModule):
                 self.basis.project(aligned) / self.basis.deviations,
                 moments.radius / self.frame.radius,
                 typical_dice=float(np.median(self.summary.held_out_dice)),
-                scale_spread=float(np.log(self.summary.scales).std()),
+                scale_spread=self.limits.scale_spread,
             )
         return checks.seal(torch.where(inside.flatten(1).any(1), score, math.inf))
 
@@ -191,6 +236,13 @@ class ShapeModel(CheckedModule):
         resolves_it = finest < radius * self.limits.largest_scale * 2
         checks.require(sees_a_part & resolves_it, Problem.UNITS, finest, radius)
         return steps
+
+    def _read_pose(self, pose: Pose, like: Tensor) -> Pose:
+        batch, dims = len(like), self.frame.dims
+        expected = [(batch, dims, dims), (batch, dims), (batch,)]
+        if (found := [tuple(part.shape) for part in pose]) != expected:
+            raise ValueError(f"The pose's parts must have the shapes {expected}, but have {found}.")
+        return Pose(*(part.to(like) for part in pose))
 
     def extra_repr(self) -> str:
         return (
