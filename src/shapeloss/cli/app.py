@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -111,13 +111,14 @@ def fit(
         progress=sys.stderr.isatty(),
     )
     _account_for(masks, folder, segment)
+    # A share that was asked for is not cut short by the default limit on modes.
+    share: dict[str, Any] = {"variance": variance, "max_modes": MAX_MASKS} if variance else {}
     model = sl.fit_shape_model(
         masks,
         spacing=masks.spacings,
         names=masks.names,
         modes=modes,
-        # A share that was asked for is not cut short by the default limit on modes.
-        **({} if variance is None else {"variance": variance, "max_modes": MAX_MASKS}),
+        **share,
         pose=pose.value,
         seed=seed,
         device=torch_device,

@@ -61,10 +61,10 @@ def _mean_figure(model: ShapeModel) -> Figure:
 
 def _mode_figure(model: ShapeModel, mode: int) -> Figure:
     if model.frame.dims == 2:
-        figure = Figure((3, 3), layout="constrained")
+        figure = Figure((3.6, 2.8), layout="constrained")
         plot.mode_contours(model, mode, ax=figure.subplots()).set_title("")
         return figure
-    figure = Figure((10, 2.8))
+    figure = Figure((10, 2.3))
     grid = figure.add_gridspec(1, 5, left=0, right=1, bottom=0.03, top=0.88, wspace=0.05)
     plot.mode_surfaces(
         model, mode, axes=[figure.add_subplot(grid[i], projection="3d") for i in range(3)]

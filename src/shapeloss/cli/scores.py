@@ -20,7 +20,7 @@ from shapeloss.model.shape_model import ShapeModel
 
 NUMBER_FORMATS = {
     "unusualness": ".2f",
-    "volume": ".6g",
+    "volume": ".7g",
     "scale": ".2f",
     "turn": "z.0f",
     **{f"turn_{axis}": "z.0f" for axis in range(3)},

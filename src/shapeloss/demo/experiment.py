@@ -66,7 +66,8 @@ def run_demo(steps: int = STEPS) -> Demo:
         with torch.no_grad():
             logits[name] = net(unseen.images)
 
-    _say(f"3/3  Scoring {len(UNSEEN)} unseen scans\n")
+    _say(f"3/3  Scoring {len(UNSEEN)} unseen scans, before and after ShapeModel.refine\n")
+    logits |= {f"{name}, refined": model.refine(values) for name, values in logits.items()}
     outcomes = {name: evaluate(values, unseen.masks) for name, values in logits.items()}
     _say(score_table(outcomes))
     return Demo(model, unseen, outcomes)
