@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-import benchmarks.accuracy.arms  # noqa: F401 (registers them)
+import benchmarks.accuracy.shape_arms  # noqa: F401 (registers all arms)
 from benchmarks.accuracy.cache import CACHE
 from benchmarks.accuracy.registry import ARMS, get_arm
 from benchmarks.accuracy.runs import RESULTS, run

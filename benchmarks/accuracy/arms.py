@@ -9,7 +9,8 @@ from benchmarks.accuracy.arm import Arm, Correction, Criterion
 from benchmarks.accuracy.registry import get_arm, register
 from benchmarks.accuracy.scoring import foreground_odds
 from benchmarks.accuracy.tasks import Task
-from shapeloss import metrics
+from benchmarks.accuracy.training import arm_logits
+from shapeloss import error_weight_map, metrics
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
 from shapeloss.losses.dice_ce import dice_cross_entropy
 
@@ -28,7 +29,11 @@ def hausdorff(weight: float = 0.1) -> Arm:
     """Dice + CE plus MONAI's `HausdorffDTLoss`."""
     from monai.losses import HausdorffDTLoss
 
-    return Arm(criterion=lambda task: _beside_dice_ce(HausdorffDTLoss(), weight, task))
+    return Arm(
+        criterion=lambda task: _beside_dice_ce(
+            HausdorffDTLoss(include_background=True), weight, task
+        )
+    )
 
 
 @register(ORGANS)
@@ -94,6 +99,21 @@ def amplified_mse(**options: float) -> Arm:
 @register(OCT)
 def amplified_mse_paper() -> Arm:
     return Arm(baseline="mse", criterion=lambda task: AmplifiedMSELoss.paper())
+
+
+@register(OCT)
+def error_map_ce(peak: float = 8.0) -> Arm:
+    """Amplified CE, by the columns in which plain CE errs on the validation scans."""
+
+    def criterion(task: Task) -> Criterion:
+        images, labels = task.validation[1:]
+        odds = foreground_odds(arm_logits(task, get_arm("ce"), 0, images)).cpu()
+        weight_map = error_weight_map(
+            odds[:, 0].sigmoid(), labels[:, 0], peak=peak, sigma=3.0, pool_axes=(0,)
+        )
+        return AmplifiedCrossEntropyLoss(weight_map)
+
+    return Arm(baseline="ce", criterion=criterion)
 
 
 def hard_labels(task: Task, logits: Tensor) -> Tensor:

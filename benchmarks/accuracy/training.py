@@ -86,10 +86,10 @@ def trained(task: Task, arm: Arm, seed: int) -> Trained:
 
 @torch.no_grad()
 def predict(net: nn.Module, images: Tensor) -> Tensor:
-    """Float32 logits `(N, C, *S)`, on the network's device."""
+    """Logits `(N, C, *S)`, on the network's device."""
     device = next(net.eval().parameters()).device
     outputs = (_forward(net, chunk.to(device)) for chunk in images.split(8))
-    return torch.cat([getattr(output, "logits", output).float() for output in outputs])
+    return torch.cat([getattr(output, "logits", output) for output in outputs])
 
 
 def arm_logits(task: Task, arm: Arm, seed: int, images: Tensor) -> Tensor:
@@ -142,6 +142,5 @@ def clock(device: str) -> float:
 
 
 def _forward(net: nn.Module, images: Tensor) -> Any:
-    with torch.autocast(images.device.type, torch.bfloat16):
-        output = net(images.contiguous(memory_format=_LAYOUT[images.ndim - 2]))
-    return output.contiguous().float() if isinstance(output, Tensor) else output
+    output = net(images.contiguous(memory_format=_LAYOUT[images.ndim - 2]))
+    return output.contiguous() if isinstance(output, Tensor) else output

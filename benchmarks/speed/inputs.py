@@ -6,11 +6,21 @@ from scipy import ndimage
 from torch import Tensor
 
 from benchmarks.speed.measure import Setup
-from shapeloss.io import read_mask
+from shapeloss.io import list_masks, read_mask
 from shapeloss.synthetic import kidney_shape
 
 GRID = (192, 160, 80)
 """The size of the shape feature paper's volumes."""
+
+Kidneys = list[tuple[np.ndarray, tuple[float, ...]]]
+
+
+def kidneys(setup: Setup) -> Kidneys:
+    """158 cropped masks, each with its spacing."""
+    if setup.data is not None:
+        return [read_mask(path) for path in list_masks(setup.data / "kidneys" / "healthy")]
+    shapes = (kidney_shape(seed, shape=(64,) * 3, spacing=(2,) * 3) for seed in range(158))
+    return [(shape.mask, shape.spacing) for shape in shapes]
 
 
 def kidney(

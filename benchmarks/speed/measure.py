@@ -64,6 +64,17 @@ def compare(work: str, contenders: Mapping[str, Work], setup: Setup) -> Comparis
     return Comparison(work, medians, {name: n for name, n in peaks.items() if n is not None})
 
 
+def ratios(comparison: Comparison, first: str, second: str) -> dict[str, float]:
+    """`first` over `second`, in `"time"` and, where it was measured, in `"memory"`."""
+    figures = {"time": comparison.seconds, "memory": comparison.peak_bytes}
+    return {what: of[first] / of[second] for what, of in figures.items() if of}
+
+
+def backward(loss: Callable[[], torch.Tensor], *inputs: torch.Tensor) -> Work:
+    """The work of computing a loss and its gradients."""
+    return lambda: torch.autograd.grad(loss(), inputs)
+
+
 def seconds(work: Work, device: torch.device) -> float:
     """The wall-clock time of one call, until the device has finished it."""
     _wait_for(device)

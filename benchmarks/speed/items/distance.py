@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.speed.inputs import GRID, kidney
-from benchmarks.speed.measure import Comparison, Setup, Target, Work, compare, threads
+from benchmarks.speed.measure import Comparison, Setup, Target, Work, compare, ratios, threads
 from shapeloss.geometry.distance import signed_distance
 
 OURS = "signed_distance"
@@ -97,10 +97,10 @@ def _growth(setup: Setup) -> Comparison:
         mask = kidney(setup, tuple(round(size * zoom) for size in GRID), spacing)
         contenders[_size(mask)] = partial(signed_distance, mask, spacing=spacing)
     result = compare("The same kidney in ten times the voxels", contenders, setup)
-    for what, figures in (("time", result.seconds), ("memory", result.peak_bytes)):
-        if figures:
-            small, large = figures.values()
-            result.targets.append(Target(f"growth of {what}", large / small, at_most=12))
+    result.targets = [
+        Target(f"growth of {what}", ratio, at_most=12)
+        for what, ratio in ratios(result, *reversed(contenders)).items()
+    ]
     return result
 
 

@@ -6,21 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.speed.inputs import kidney
+from benchmarks.speed import inputs
+from benchmarks.speed.inputs import Kidneys
 from benchmarks.speed.measure import Comparison, Setup, Target, Work, peak_bytes, seconds, threads
 from shapeloss import fit_shape_model
-from shapeloss.io import list_masks, read_mask
-from shapeloss.synthetic import kidney_shape
 
 SCAN, SCAN_SPACING = (512, 512, 300), (0.8, 0.8, 1.0)
 # Of 4 GB, the rest is for Python and torch.
 MOST_GIGABYTES = 3.5
 
-Kidneys = list[tuple[np.ndarray, tuple[float, ...]]]
-
 
 def run(setup: Setup) -> Iterator[Comparison]:
-    kidneys = _kidneys(setup)
+    kidneys = inputs.kidneys(setup)
     _fit(kidneys[:3], 3, setup, stn_steps=1)  # loads the kernels and the optimiser
     yield _with_and_without_the_stn(kidneys, setup)
     yield _many_masks(kidneys, setup)
@@ -44,16 +41,9 @@ def _many_masks(kidneys: Kidneys, setup: Setup) -> Comparison:
 
 
 def _whole_scans(setup: Setup) -> Comparison:
-    scan = kidney(setup, SCAN, SCAN_SPACING)[0, 0].cpu().numpy().view(np.uint8)
+    scan = inputs.kidney(setup, SCAN, SCAN_SPACING)[0, 0].cpu().numpy().view(np.uint8)
     fit = partial(_fit, [(scan, SCAN_SPACING)], 8, setup, pose="moments")
     return _run_once("Fitting a stream of 8 scans of 512×512×300", {"moments": fit}, setup)
-
-
-def _kidneys(setup: Setup) -> Kidneys:
-    if setup.data is not None:
-        return [read_mask(path) for path in list_masks(setup.data / "kidneys" / "healthy")]
-    shapes = (kidney_shape(seed, shape=(64,) * 3, spacing=(2,) * 3) for seed in range(158))
-    return [(shape.mask, shape.spacing) for shape in shapes]
 
 
 def _fit(kidneys: Kidneys, count: int, setup: Setup, **options: object) -> None:

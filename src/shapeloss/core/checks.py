@@ -21,6 +21,8 @@ class Problem(IntEnum):
     SPACING = 4
     UNITS = 5
     MEMBERSHIP = 6
+    NEGATIVE_TERM = 7
+    MASK_AS_SDM = 8
 
 
 _MESSAGES = {
@@ -36,6 +38,14 @@ _MESSAGES = {
     Problem.MEMBERSHIP: (
         "Expected a mask or probabilities, from 0 to 1, but found {value:g}. Pick one label with "
         "`labels == k`, turn logits into probabilities, or give several classes as integers."
+    ),
+    Problem.NEGATIVE_TERM: (
+        "Terms must not be negative, or their weights run away, but one is {value:g}. "
+        "Shift it, as in 1 - Dice for -Dice."
+    ),
+    Problem.MASK_AS_SDM: (
+        "target_sdm looks like a mask, not like distances, which are negative inside. "
+        "Pass signed_distance(mask, spacing=...), or use ShapeLoss, which takes labels."
     ),
     Problem.SPACING: "spacing must be positive and finite, but holds {value:g}.",
     Problem.UNITS: (

@@ -21,7 +21,8 @@ from shapeloss.losses.structures import Models, hold_spacing, read_structures
 from shapeloss.losses.targets import Target, read_target
 from shapeloss.losses.uncertainty import UncertaintyWeighting
 
-DEFAULT_WEIGHTS = {"voxels": 0.1, "band": 0.1, "pose": 0.02, "modes": 0.02}
+DEFAULT_WEIGHTS = {"voxels": 0.6, "band": 0.3, "pose": 0.1, "modes": 0.005}
+_PAPER_WEIGHTS = {"pose": 0.02, "modes": 0.02}
 
 
 class ShapeLoss(CheckedModule):
@@ -31,7 +32,7 @@ class ShapeLoss(CheckedModule):
 
     | Group | Compares | Needs |
     |---|---|---|
-    | `"voxels"` | the logits with the labels, by distance from the surface | |
+    | `"voxels"` | the logits with the labels, mostly near the surface | |
     | `"band"` | the predicted with the true SDM, mostly near the surface | a second head |
     | `"sdm"` | the same, evenly over the image | a second head |
     | `"pose"` | translation, rotation and scale | a sizeable part of the organ in view |
@@ -110,8 +111,7 @@ class ShapeLoss(CheckedModule):
         Use it with `WithDistanceHead`, and add its `parameters()` to the optimiser. It keeps the
         ramp and the scaling, without which small networks collapse.
         """
-        weights = {group: DEFAULT_WEIGHTS[group] for group in ("pose", "modes")}
-        return cls(model, **{"weights": weights, "calibration": "learnable", **options})
+        return cls(model, **{"weights": _PAPER_WEIGHTS, "calibration": "learnable", **options})
 
     def forward(
         self, output: Tensor | TwoHeadedOutput, labels: Tensor, *, spacing: Spacing | None = None
@@ -191,8 +191,8 @@ class ShapeLoss(CheckedModule):
         learning: bool,
     ) -> tuple[Tensor, Tensor]:
         if len(logits) == 0:
-            terms = (logits.sum() if sdm is None else sdm.sum()).expand(0, len(self.names))
-            return terms, terms > 0
+            nothing = (logits.sum() if sdm is None else sdm.sum()).expand(0, len(self.names))
+            return nothing, nothing > 0
         results = []
         for index, structure in enumerate(self.structures):
             assert isinstance(structure, ShapeTerms)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from shapeloss.core.checks import Problem
 from shapeloss.core.module import CheckedModule
 from shapeloss.core.spacing import Spacing
-from shapeloss.core.tensors import autocast_off, is_readable
+from shapeloss.core.tensors import autocast_off
 from shapeloss.losses.features import Norm, check_norm, feature_names, magnitude, map_differences
 from shapeloss.losses.sighting import sight_target
 from shapeloss.losses.structures import hold_spacing, require_model
@@ -68,11 +69,13 @@ class ShapeFeatureLoss(CheckedModule):
                 f"sdm and target_sdm must have one shape, but have {tuple(sdm.shape)} and "
                 f"{tuple(target_sdm.shape)}."
             )
-        _refuse_mask(target_sdm)
         checks = self._begin(sdm)
         if len(sdm) == 0:
             terms = sdm.sum().expand(0, len(self.names))
             return terms, terms > 0
+        # A mask has nothing below zero, so every sample would be skipped as empty.
+        lowest = target_sdm.amin().reshape(1)
+        checks.require(lowest != 0, Problem.MASK_AS_SDM, lowest)
         with autocast_off(sdm.device):
             steps = self.model.read_spacing(
                 self.spacing if spacing is None else spacing, sdm, checks
@@ -83,15 +86,6 @@ class ShapeFeatureLoss(CheckedModule):
             terms = magnitude(torch.cat([differences[g].values for g in groups], 1), self.norm)
         used = target.whole[:, None].expand_as(terms)
         return checks.seal(terms * used), used
-
-
-def _refuse_mask(target_sdm: Tensor) -> None:
-    """A mask has nothing below zero, so every sample would be skipped as empty."""
-    if is_readable(target_sdm) and target_sdm.numel() > 0 and target_sdm.min() == 0:
-        raise ValueError(
-            "target_sdm looks like a mask, not like distances, which are negative inside. "
-            "Pass signed_distance(mask, spacing=...), or use ShapeLoss, which takes labels."
-        )
 
 
 def shape_feature_loss(

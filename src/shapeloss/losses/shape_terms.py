@@ -1,6 +1,5 @@
 """Every term that `ShapeLoss` can add for one structure."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -25,6 +24,8 @@ from shapeloss.losses.targets import Target
 
 GROUPS = ("voxels", "band", "sdm", "pose", "modes")
 HEAD_GROUPS = ("band", "sdm")
+# What a voxel beyond the band counts for in the "voxels" term, beside one on the surface.
+_FAR_WEIGHT = 0.1
 
 
 class ShapeTerms(nn.Module):
@@ -83,14 +84,12 @@ class ShapeTerms(nn.Module):
     def _voxels(
         self, odds: Tensor, truth: Tensor, target_sdm: Tensor, valid: Tensor | None, spacing: Tensor
     ) -> Tensor:
-        """Cross-entropy that counts a voxel by its distance from the surface, per organ volume."""
-        frame = self.model.frame
-        weight = target_sdm.abs() / self.model.reach
+        """Cross-entropy per organ volume, which counts most at the surface."""
+        weight = target_sdm.abs().mul_((_FAR_WEIGHT - 1) / self.model.reach).add_(1)
         if valid is not None:
             weight = weight * valid
         cost = F.binary_cross_entropy_with_logits(odds, truth, weight, reduction="none")
-        organ = (math.pi if frame.dims == 2 else 4 / 3 * math.pi) * frame.radius**frame.dims
-        return (cost.flatten(1).sum(1) * spacing.prod(1) / organ)[:, None]
+        return (cost.flatten(1).sum(1) * spacing.prod(1) / self.model.frame.volume)[:, None]
 
     def _regression(
         self, sdm: Tensor, target_sdm: Tensor, inside: Tensor, valid: Tensor | None, spacing: Tensor

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shapeloss.core.checks import Problem
 from shapeloss.core.module import CheckedModule
-from shapeloss.core.tensors import autocast_off, is_readable, precise
+from shapeloss.core.tensors import autocast_off, precise
 
 # Training calls without an optimiser step, far beyond any gradient accumulation.
 _PATIENCE = 100
@@ -93,11 +94,12 @@ class UncertaintyWeighting(CheckedModule):
                 f"terms and used must both have the shape ({count},) or (B, {count}), "
                 f"but have {tuple(terms.shape)} and {tuple(used.shape)}."
             )
-        self._begin(terms)
+        checks = self._begin(terms)
         with autocast_off(terms.device):
             sums, counts = (terms * used).reshape(-1, count).sum(0), used.reshape(-1, count).sum(0)
             means, present = sums / counts.clamp(min=1), counts > 0
-            self._refuse_negative(means)
+            checks.require(~(means < -self.floor), Problem.NEGATIVE_TERM, means)
+            sums, means = checks.seal(sums), checks.seal(means)
             shared_means, anywhere = means.detach(), present
             if self.training and torch.is_grad_enabled():
                 shared_means, anywhere = self._share(sums.detach(), counts)
@@ -109,13 +111,6 @@ class UncertaintyWeighting(CheckedModule):
             local = means * weights.detach() + log_variances.detach() * present
             shared = (shared_means * weights + log_variances) * anywhere
             return local + (shared - shared.detach())
-
-    def _refuse_negative(self, means: Tensor) -> None:
-        if is_readable(means) and (means < -self.floor).any():
-            raise ValueError(
-                f"Terms must not be negative, or their weights run away, but one is "
-                f"{means.min().item():g}. Shift it, as in 1 - Dice for -Dice."
-            )
 
     def _log_variances(self) -> Tensor:
         free = self.log_variances
