@@ -8,7 +8,7 @@ from contextlib import contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Turn a failed import in the block into an error that says how to install `extra`.
 
-    Example:
+    Examples:
         >>> with needs_extra("io"):
         ...     from PIL import Image
     """

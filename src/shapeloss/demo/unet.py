@@ -23,7 +23,7 @@ class UNet(nn.Module):
         out_channels: The logits' channels.
         widths: The channels at each level, finest first.
 
-    Example:
+    Examples:
         >>> UNet(3, 1, 2)(torch.zeros(1, 1, 20, 17, 16)).shape
         torch.Size([1, 2, 20, 17, 16])
     """

@@ -67,7 +67,7 @@ def fit_shape_model(
         device: Where to fit. The model comes back on the CPU.
         progress: Whether to show progress bars.
 
-    Example:
+    Examples:
         >>> import shapeloss as sl
         >>> masks = [sl.synthetic.kidney_shape(seed, shape=(64, 64), spacing=(2.5, 2.5)).mask
         ...          for seed in range(12)]

@@ -18,7 +18,7 @@ class Pose(NamedTuple):
         translation: `(B, D)`.
         scale: `(B,)`.
 
-    Example:
+    Examples:
         >>> pose = Pose(torch.eye(2)[None], torch.tensor([[4.0, 6.0]]), torch.tensor([2.0]))
         >>> pose.inverse().translation
         tensor([[-2., -3.]])

@@ -38,7 +38,7 @@ def read_mask(
     Raises:
         ValueError: The file is broken, or holds something other than labels.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     np.save(f"{folder}/mask.npy", [[0.0, 255.0]])
@@ -58,7 +58,7 @@ def read_image(path: str | os.PathLike[str]) -> tuple[np.ndarray, tuple[float, .
         The stored intensities as float32, and the spacing or `None`. A colour picture gives its
         brightness.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     np.save(f"{folder}/scan.npy", [[0.5, 255.0]])

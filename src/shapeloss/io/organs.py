@@ -54,7 +54,7 @@ def read_organ(
         segment: Or the name of a segment of a `.seg.nrrd` file.
         spacing: For a file that stores none: one number for all axes, or one for each.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     np.save(f"{folder}/mask.npy", [[0, 1, 2]])
@@ -95,7 +95,7 @@ class MaskFolder:
         labels: The labels that make the organ, as far as they occur.
         left_out: The reason for each of the other files, by name.
 
-    Example:
+    Examples:
         >>> import tempfile, shapeloss as sl
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     np.save(f"{folder}/blank.npy", np.zeros((32, 32)))

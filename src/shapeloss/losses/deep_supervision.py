@@ -29,7 +29,7 @@ class DeepSupervision(CheckedModule):
         spatial_dims: 2 or 3, for the shapes in which a 2D stack looks like one 3D output. A
             `ShapeLoss` knows it.
 
-    Example:
+    Examples:
         >>> criterion = DeepSupervision(DiceCrossEntropyLoss())
         >>> criterion([torch.zeros(1, 2, 8, 8), torch.zeros(1, 2, 4, 4)], torch.ones(1, 8, 8))
         tensor(1.0265)

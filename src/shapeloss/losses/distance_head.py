@@ -42,7 +42,7 @@ class WithDistanceHead(nn.Module):
             finds the last that turns features into as many channels as the logits have.
         example: An input for that run, if the network cannot take zeros of size 64 on each axis.
 
-    Example:
+    Examples:
         >>> net = WithDistanceHead(nn.Sequential(nn.Conv2d(1, 8, 1), nn.ReLU(), nn.Conv2d(8, 2, 1)))
         >>> net(torch.zeros(1, 1, 16, 16)).sdm.shape, net.eval()(torch.zeros(1, 1, 16, 16)).shape
         (torch.Size([1, 1, 16, 16]), torch.Size([1, 2, 16, 16]))

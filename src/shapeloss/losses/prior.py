@@ -35,7 +35,7 @@ class ShapePriorLoss(CheckedModule):
         ramp_steps: The training calls over which it fades in, since the matches of an untrained
             network mean nothing; 0 for none.
 
-    Example:
+    Examples:
         >>> import shapeloss as sl
         >>> masks = [sl.synthetic.kidney_shape(seed, shape=(40, 40)).mask for seed in range(12)]
         >>> model = sl.fit_shape_model(masks, spacing=(4, 4), pose="moments")

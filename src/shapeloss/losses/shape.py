@@ -52,7 +52,7 @@ class ShapeLoss(CheckedModule):
         ramp_steps: The training calls over which the shape terms fade in; 0 for none.
         ignore_index: The label of voxels to leave out.
 
-    Example:
+    Examples:
         >>> import torch, shapeloss as sl
         >>> masks = [sl.synthetic.kidney_shape(seed, shape=(32, 32)).mask for seed in range(12)]
         >>> criterion = sl.ShapeLoss(sl.fit_shape_model(masks, spacing=(4, 4), stn_steps=20))

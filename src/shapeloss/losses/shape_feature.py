@@ -29,7 +29,7 @@ class ShapeFeatureLoss(CheckedModule):
     Attributes:
         names: The names of the terms: 7 for the pose (4 in 2D, none for aligned data), then `K`.
 
-    Example:
+    Examples:
         >>> import torch, shapeloss as sl
         >>> masks = [sl.synthetic.kidney_shape(seed, shape=(32, 32)).mask for seed in range(12)]
         >>> model = sl.fit_shape_model(masks, spacing=(4, 4), modes=3, pose="moments")

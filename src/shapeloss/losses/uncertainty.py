@@ -37,7 +37,7 @@ class UncertaintyWeighting(CheckedModule):
         synchronize: Whether to average over the ranks of `torch.distributed`. Turn it off if they
             train different networks.
 
-    Example:
+    Examples:
         >>> weighting = UncertaintyWeighting(2, mode="running")
         >>> total = weighting(torch.tensor([0.5, 4.0]))
         >>> weighting.weights.round(decimals=2)

@@ -20,7 +20,7 @@ class PoseNetwork(nn.Module):
         shape: The size of its input maps, 2D or 3D.
         generator: The source of its initial weights.
 
-    Example:
+    Examples:
         >>> maps = torch.zeros(5, 1, 9, 7, 5)
         >>> PoseNetwork((9, 7, 5))(maps, maps[0]).shape
         torch.Size([5, 7])

@@ -53,7 +53,7 @@ class ShapeModel(CheckedModule):
         basis: The mean shape, the modes and their standard deviations.
         summary: What the fit learnt about its masks.
 
-    Example:
+    Examples:
         >>> import torch, shapeloss as sl
         >>> masks = [sl.synthetic.kidney_shape(seed, shape=(64, 64), spacing=(2.5, 2.5)).mask
         ...          for seed in range(12)]

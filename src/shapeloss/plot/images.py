@@ -38,7 +38,7 @@ def weight_map(
         spacing: A pixel's height and width.
         ax: Where to draw. The profile is in `ax.child_axes[0]`.
 
-    Example:
+    Examples:
         >>> import shapeloss as sl
         >>> ax = weight_map(sl.synthetic.oct_volume().image[8], sl.band_weight_map(96))
         >>> ax.child_axes[0].get_ylabel()
@@ -89,7 +89,7 @@ def prediction(
         index: Which slice; by default the one that holds most of the two masks.
         ax: Where to draw.
 
-    Example:
+    Examples:
         >>> import shapeloss as sl
         >>> mask = sl.synthetic.kidney_shape(0).mask
         >>> ax = prediction(sl.synthetic.ultrasound_image(mask), np.roll(mask, 2, 0), mask)
@@ -129,7 +129,7 @@ def standard_view(
         spacing: A voxel's size along each axis; by default that of the fit.
         axes: One for a 2D scan; three for a volume's central planes.
 
-    Example:
+    Examples:
         >>> import shapeloss as sl
         >>> masks = [sl.synthetic.kidney_shape(seed, shape=(32, 32)).mask for seed in range(8)]
         >>> model = sl.fit_shape_model(masks, pose="moments")

@@ -51,7 +51,7 @@ def mode_contours(
         axis: In 3D, the axis across which the central section is cut.
         ax: Where to draw.
 
-    Example:
+    Examples:
         >>> import shapeloss as sl
         >>> masks = [sl.synthetic.kidney_shape(seed, shape=(32, 32)).mask for seed in range(8)]
         >>> ax = mode_contours(sl.fit_shape_model(masks, pose="moments"), 1)

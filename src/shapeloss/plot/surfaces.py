@@ -34,7 +34,7 @@ def mode_surfaces(
         deviations: How many standard deviations to go each way.
         axes: Three axes made with `projection="3d"`.
 
-    Example:
+    Examples:
         >>> import shapeloss as sl
         >>> masks = [sl.synthetic.kidney_shape(seed).mask for seed in range(4)]
         >>> model = sl.fit_shape_model(masks, pose="moments", cells=2000)

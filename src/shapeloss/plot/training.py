@@ -25,7 +25,7 @@ def terms(history: History, *, ax: Axes | None = None) -> Axes:
         history: `criterion.terms`, once per step.
         ax: Where to draw.
 
-    Example:
+    Examples:
         >>> history = [{"base": 1 / step, "mode_0": 2, "mode_1": 3} for step in range(1, 9)]
         >>> terms(history).get_legend_handles_labels()[1]
         ['base', 'mode']

@@ -64,7 +64,7 @@ def kidney_shape(
         max_angle: The largest drawn rotation, in degrees; 180 reaches every orientation.
         max_shift: The largest drawn translation along each axis, in millimetres.
 
-    Example:
+    Examples:
         >>> kidney = kidney_shape(0, shape=(64, 48), spacing=(2.0, 2.5), scale=1.0)
         >>> kidney.mask.shape, kidney.rotation.shape, kidney.scale
         ((64, 48), (2, 2), 1.0)

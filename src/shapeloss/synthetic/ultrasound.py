@@ -37,7 +37,7 @@ def ultrasound_image(
     Returns:
         Float32 in [0, 1], shaped like the mask.
 
-    Example:
+    Examples:
         >>> from shapeloss.synthetic import kidney_shape
         >>> kidney = kidney_shape(0)
         >>> ultrasound_image(kidney.mask, spacing=kidney.spacing, seed=1).shape

@@ -44,7 +44,7 @@ def signed_distance(
         Float32 `(B, C, *S)` on the device of `mask`, without a gradient. A spacing tensor that is
         not positive gives NaN where reading it would stall: on an accelerator, or when compiled.
 
-    Example:
+    Examples:
         >>> mask = torch.tensor([[[[0, 0, 1, 1, 1]]]])
         >>> signed_distance(mask, spacing=(1, 2))
         tensor([[[[ 3.,  1., -1., -3., -5.]]]])
