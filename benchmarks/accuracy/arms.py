@@ -10,7 +10,7 @@ from benchmarks.accuracy.registry import get_arm, register
 from benchmarks.accuracy.scoring import foreground_odds
 from benchmarks.accuracy.tasks import Task
 from benchmarks.accuracy.training import arm_logits
-from shapeloss import error_weight_map, metrics
+from shapeloss import band_weight_map, error_weight_map, metrics
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
 from shapeloss.losses.dice_ce import dice_cross_entropy
 
@@ -25,7 +25,7 @@ def dice_ce() -> Arm:
 
 
 @register(ORGANS)
-def hausdorff(weight: float = 0.1) -> Arm:
+def hausdorff(weight: float = 0.02) -> Arm:
     """Dice + CE plus MONAI's `HausdorffDTLoss`."""
     from monai.losses import HausdorffDTLoss
 
@@ -37,7 +37,7 @@ def hausdorff(weight: float = 0.1) -> Arm:
 
 
 @register(ORGANS)
-def boundary(weight: float = 1.0) -> Arm:
+def boundary(weight: float = 0.1) -> Arm:
     """Dice + CE plus MONAI's `BoundaryLoss`."""
     from monai.losses import BoundaryLoss
 
@@ -84,6 +84,14 @@ def mse() -> Arm:
 @register(OCT)
 def amplified_ce(**options: float) -> Arm:
     return Arm(baseline="ce", criterion=lambda task: AmplifiedCrossEntropyLoss(**options))
+
+
+@register(OCT)
+def amplified_ce_steep(peak: float = 32.0) -> Arm:
+    def criterion(task: Task) -> Criterion:
+        return AmplifiedCrossEntropyLoss(band_weight_map(task.test.images.shape[-1], peak=peak))
+
+    return Arm(baseline="ce", criterion=criterion)
 
 
 @register(OCT)

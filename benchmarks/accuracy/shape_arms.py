@@ -5,10 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from benchmarks.accuracy.arm import Arm
-from benchmarks.accuracy.arms import FEW_LABELS, ORGANS, self_training
+from benchmarks.accuracy.arms import FEW_LABELS, ORGANS, hard_labels, self_training
 from benchmarks.accuracy.registry import get_arm, register
 from benchmarks.accuracy.shape_models import count_masks, shape_model
+from benchmarks.accuracy.tasks import Task
 from shapeloss import ShapeLoss, ShapePriorLoss, WithDistanceHead
 
 TABLE_2 = ("kidney-200",)
@@ -78,11 +82,37 @@ def prior(masks: str = "own", **options: Any) -> Arm:
 
 
 @register(FEW_LABELS)
+def self_training_and_prior(masks: str = "own", **options: Any) -> Arm:
+    alone = prior(masks, **options)
+    return replace(
+        self_training(), prior=alone.prior, baseline=alone.baseline, masks_seen=alone.masks_seen
+    )
+
+
+@register(FEW_LABELS)
 def refined_self_training(masks: str = "own", **options: Any) -> Arm:
     """Self-training whose teacher's predictions go through `refine`."""
     teacher = refine(masks=masks, **options)
     return replace(
         self_training(), source=teacher, baseline="self-training", masks_seen=teacher.masks_seen
+    )
+
+
+@register(FEW_LABELS)
+def screened_self_training(masks: str = "own", keep: float = 0.7) -> Arm:
+    """Self-training on the share of the pseudo-labels that `score` finds most plausible."""
+
+    def screened(task: Task, logits: Tensor) -> Tensor:
+        labels, model = hard_labels(task, logits), shape_model(task, masks)
+        scores = torch.cat([model.score(part) for part in labels.split(8)])
+        labels[scores.argsort()[round(keep * len(scores)) :]] = -100
+        return labels
+
+    return replace(
+        self_training(),
+        pseudo_labels=screened,
+        baseline="self-training",
+        masks_seen=partial(count_masks, masks=masks),
     )
 
 

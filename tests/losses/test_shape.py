@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from phantoms import SHAPE, dice, distances, fit_kidneys, kidney_masks, turn
+from phantoms import SHAPE, SPACING, dice, distances, fit_kidneys, kidney_masks, turn
 
 import shapeloss as sl
 from shapeloss.demo.unet import UNet
@@ -127,6 +127,20 @@ def faulty(dims, fault, device):
     return wrong, truth
 
 
+def size_of(fault, mask, truth):
+    """How far `mask` has this fault, measured in NumPy."""
+    mask, truth = (m[0, 0].cpu().numpy() for m in (mask, truth))
+    found, wanted = (np.argwhere(m) * SPACING[m.ndim] for m in (mask, truth))
+    if fault == "shifted":
+        return np.linalg.norm(found.mean(0) - wanted.mean(0))
+    if fault == "turned":
+        first, second = (np.linalg.eigh(np.cov(p.T))[1][:, -1] for p in (found, wanted))
+        return np.arccos(min(abs(first @ second), 1))
+    if fault == "shrunken":
+        return abs(len(found) - len(wanted))
+    return (truth & ~mask if fault == "dented" else mask & ~truth).sum()
+
+
 @pytest.mark.parametrize("fault", ["shifted", "turned", "shrunken", "dented", "stray blob"])
 def test_descent_on_pose_and_modes_alone_corrects(model, dims, fault, device):
     # A dozen features cannot pin down every voxel, so the logits change smoothly, as a network's
@@ -143,6 +157,7 @@ def test_descent_on_pose_and_modes_alone_corrects(model, dims, fault, device):
     assert criterion(logits, truth) < 0.2 * criterion(start, truth)
     left = ((logits > 0) != truth).sum() / (wrong != truth).sum()
     assert left < (0.1 if fault == "stray blob" else 0.7)
+    assert size_of(fault, logits > 0, truth) < 0.3 * size_of(fault, wrong, truth)
 
 
 def test_the_base_gets_the_logits_and_labels_as_they_were_passed(model_2d, case):
