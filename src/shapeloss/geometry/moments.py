@@ -36,7 +36,7 @@ def measure_moments(occupancy: Tensor, spacing: Tensor) -> Moments:
     """The moments of `occupancy` `(B, 1, *S)`. An empty mask counts as a speck at the centre."""
     dims = occupancy.ndim - 2
     # One pass over the image gives every Σ occupancy · xⁱ yʲ zᵏ with i, j, k ≤ 2.
-    sums = occupancy[:, 0]
+    sums = occupancy.squeeze(1)
     for size in reversed(occupancy.shape[2:]):
         position = centred_positions(size, occupancy)
         powers = torch.stack([torch.ones_like(position), position, position.square()], 1)

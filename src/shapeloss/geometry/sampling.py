@@ -55,14 +55,19 @@ def splat(image: Tensor, spacing: Tensor, pose: Pose, grid: Grid) -> Tensor:
     Sampling a fine image on a coarse grid would skip most voxels; here each counts once, and gets
     a gradient. Voxels beyond the grid go to its border.
     """
+    batch, cells = len(image), math.prod(grid.shape)
     with torch.no_grad():
-        positions = _land(Grid(tuple(image.shape[2:]), spacing), pose.inverse(), grid.spacing)
-        cell = image.new_zeros(())
-        for position, size in zip(positions, grid.shape, strict=True):
-            cell = position.add_((size - 1) / 2).round_().clamp_(0, size - 1).add_(cell, alpha=size)
-        cell = cell.nan_to_num_().long().flatten(1)
-    sums = image.new_zeros(len(image), math.prod(grid.shape))
-    return sums.scatter_add(1, cell, image.flatten(1)).view(len(image), 1, *grid.shape)
+        back = pose.inverse()
+        corner = torch.stack([back.scale * 0 + (size - 1) / 2 for size in grid.shape], 1)
+        back = back._replace(translation=back.translation + corner * grid.spacing)
+        positions = _land(Grid(tuple(image.shape[2:]), spacing), back, grid.spacing)
+        cell = positions[0].round_().clamp_(0, grid.shape[0] - 1)
+        for position, size in zip(positions[1:], grid.shape[1:], strict=True):
+            cell = position.round_().clamp_(0, size - 1).add_(cell, alpha=size)
+        first = torch.arange(batch, dtype=torch.int32, device=image.device) * cells
+        cell = cell.nan_to_num_().int().add_(per_sample(first, cell))
+    sums = image.new_zeros(batch * cells).index_add(0, cell.flatten(), image.flatten())
+    return sums.view(batch, 1, *grid.shape)
 
 
 def _land(grid: Grid, pose: Pose, spacing: Tensor | float) -> list[Tensor]:

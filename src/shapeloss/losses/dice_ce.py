@@ -145,7 +145,7 @@ class _BinarySums(torch.autograd.Function):
         del odds
 
         # p ((1 - p) (by_overlap y + by_sizes) + by_entropy mass) - by_entropy y
-        slope = (truth * by_overlap).add_(by_sizes)
+        slope = torch.addcmul(by_sizes, truth, by_overlap)
         if valid is not None:
             slope.mul_(valid)
         slope = torch.addcmul(slope, slope, predicted, value=-1)

@@ -3,11 +3,14 @@
 Two classes need only one channel of log-odds, and that saving pays for the weighting.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from shapeloss.core.logits import log_odds
+from shapeloss.geometry.sampling import per_sample
 from shapeloss.losses.targets import Target
 
 
@@ -44,6 +47,28 @@ def squared_error(logits: Tensor, target: Target, class_weights: Tensor | None) 
         errors = F.mse_loss(logits.softmax(1), values, reduction="none")
         errors = errors.sum(1, keepdim=True) / logits.shape[1]
     return errors if class_weights is None else errors * weight_of_class(target, class_weights)
+
+
+def summed_cross_entropy(odds: Tensor, truth: Tensor, weight: Tensor, error: Tensor) -> Tensor:
+    """`Σ weight · cross-entropy` of each sample, `(B,)`, given its slope `error = p - truth`."""
+    return _SummedCrossEntropy.apply(odds, truth, weight, error)
+
+
+class _SummedCrossEntropy(torch.autograd.Function):
+    """Autograd would make seven temporary volumes of this, and here there are two."""
+
+    @staticmethod
+    def forward(odds: Tensor, truth: Tensor, weight: Tensor, error: Tensor) -> Tensor:
+        return _softplus(odds).addcmul_(odds, truth, value=-1).mul_(weight).flatten(1).sum(1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, by_sum: Tensor) -> tuple[Tensor | None, ...]:
+        weight, error = ctx.saved_tensors
+        return (weight * error).mul_(per_sample(by_sum, error)), None, None, None
 
 
 def weight_of_class(target: Target, class_weights: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shapeloss.core.checks import ValueChecks
-from shapeloss.core.logits import read_logits
+from shapeloss.core.logits import log_odds, read_logits
 from shapeloss.core.module import CheckedModule
 from shapeloss.core.spacing import Spacing
 from shapeloss.core.tensors import autocast_off, precise
@@ -129,6 +129,10 @@ class ShapeLoss(CheckedModule):
         learning = self.training and torch.is_grad_enabled()
         sdm = self._read_output(logits, sdm, learning)
         target = read_target(labels, logits, self.ignore_index, checks)
+        if logits.shape[1] <= 2 and not target.values.is_floating_point():
+            # One channel of each, made once for all the terms.
+            logits = log_odds(logits, (1,))
+            target = target._replace(values=target.values.to(logits.dtype))
         if self.base is None:
             base = dice_cross_entropy_of(logits, target)
         else:

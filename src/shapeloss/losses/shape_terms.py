@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shapeloss.core.checks import ValueChecks
@@ -18,6 +17,7 @@ from shapeloss.losses.features import (
     map_differences,
     probability_differences,
 )
+from shapeloss.losses.pixel_errors import summed_cross_entropy
 from shapeloss.losses.sighting import sight_target
 from shapeloss.losses.structures import Structure
 from shapeloss.losses.targets import Target
@@ -62,15 +62,18 @@ class ShapeTerms(nn.Module):
 
         seen = torch.ones_like(sighting.whole) if valid is None else valid.flatten(1).any(1)
         terms: dict[str, Measured] = {}
+        p = odds.sigmoid() if valid is None else odds.sigmoid() * valid
+        error = p - truth
         if "voxels" in self.names:
-            terms["voxels"] = Measured(self._voxels(odds, truth, target_sdm, valid, spacing), seen)
+            entropy = summed_cross_entropy(odds, truth, self._nearness(target_sdm, valid), error)
+            per_organ = entropy * spacing.prod(1) / model.frame.volume
+            terms["voxels"] = Measured(per_organ[:, None], seen)
         if sdm is not None and any(group in self.names for group in HEAD_GROUPS):
             regression = self._regression(sdm, target_sdm, inside, valid, spacing)
             terms |= {group: Measured(values, seen) for group, values in regression.items()}
         if "pose" in self.names or "modes" in self.names:
             if sdm is None:
-                p = odds.sigmoid() if valid is None else odds.sigmoid() * valid
-                features = probability_differences(model, p, p - truth, spacing, sighting)
+                features = probability_differences(model, p, error, spacing, sighting)
             else:
                 sdm = sdm if valid is None else torch.where(valid, sdm, target_sdm)
                 features = map_differences(model, sdm, target_sdm, spacing, sighting)
@@ -81,15 +84,10 @@ class ShapeTerms(nn.Module):
         used = [term.used[:, None].expand_as(term.values) for term in chosen]
         return torch.cat([term.values for term in chosen], 1), torch.cat(used, 1), sighting.sight
 
-    def _voxels(
-        self, odds: Tensor, truth: Tensor, target_sdm: Tensor, valid: Tensor | None, spacing: Tensor
-    ) -> Tensor:
-        """Cross-entropy per organ volume, which counts most at the surface."""
+    def _nearness(self, target_sdm: Tensor, valid: Tensor | None) -> Tensor:
+        """What each voxel counts for in the `"voxels"` term."""
         weight = target_sdm.abs().mul_((_FAR_WEIGHT - 1) / self.model.reach).add_(1)
-        if valid is not None:
-            weight = weight * valid
-        cost = F.binary_cross_entropy_with_logits(odds, truth, weight, reduction="none")
-        return (cost.flatten(1).sum(1) * spacing.prod(1) / self.model.frame.volume)[:, None]
+        return weight if valid is None else weight.mul_(valid)
 
     def _regression(
         self, sdm: Tensor, target_sdm: Tensor, inside: Tensor, valid: Tensor | None, spacing: Tensor
