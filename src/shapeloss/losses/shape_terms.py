@@ -65,7 +65,8 @@ class ShapeTerms(nn.Module):
         p = odds.sigmoid() if valid is None else odds.sigmoid() * valid
         error = p - truth
         if "voxels" in self.names:
-            entropy = summed_cross_entropy(odds, truth, self._nearness(target_sdm, valid), error)
+            weight = self._voxel_weights(target_sdm, truth, valid)
+            entropy = summed_cross_entropy(odds, truth, weight, error)
             per_organ = entropy * spacing.prod(1) / model.frame.volume
             terms["voxels"] = Measured(per_organ[:, None], seen)
         if sdm is not None and any(group in self.names for group in HEAD_GROUPS):
@@ -84,9 +85,10 @@ class ShapeTerms(nn.Module):
         used = [term.used[:, None].expand_as(term.values) for term in chosen]
         return torch.cat([term.values for term in chosen], 1), torch.cat(used, 1), sighting.sight
 
-    def _nearness(self, target_sdm: Tensor, valid: Tensor | None) -> Tensor:
-        """What each voxel counts for in the `"voxels"` term."""
+    def _voxel_weights(self, target_sdm: Tensor, truth: Tensor, valid: Tensor | None) -> Tensor:
+        """Highest at the surface, and doubled inside, since few labels lead to small masks."""
         weight = target_sdm.abs().mul_((_FAR_WEIGHT - 1) / self.model.reach).add_(1)
+        weight.addcmul_(weight, truth)
         return weight if valid is None else weight.mul_(valid)
 
     def _regression(
