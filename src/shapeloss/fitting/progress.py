@@ -14,6 +14,8 @@ class Progress:
     shown: bool
 
     def __call__(self, items: Iterable[Item], title: str) -> Iterable[Item]:
+        if not self.shown:
+            return items
         from tqdm.auto import tqdm
 
-        return tqdm(items, desc=title, disable=not self.shown, leave=False)
+        return tqdm(items, desc=title, leave=False)
