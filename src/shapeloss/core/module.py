@@ -24,7 +24,7 @@ class CheckedModule(nn.Module):
         Needed only on an accelerator or under `torch.compile`; otherwise bad input raises at once.
         It waits for the device, so call it once an epoch, or on seeing a NaN.
         """
-        records = [module._fault for module in self.modules() if isinstance(module, CheckedModule)]
+        records = self._records()
         faults = [record.tolist() for record in records]
         for record in records:
             record.zero_()
@@ -32,9 +32,13 @@ class CheckedModule(nn.Module):
             if problem:
                 raise error_for(Problem(int(problem)), value, limit)
 
+    def _records(self) -> list[Tensor]:
+        return [module._fault for module in self.modules() if isinstance(module, CheckedModule)]
+
     def _begin(self, like: Tensor) -> ValueChecks:
         """Start a call: move to the device of `like`, and open the call's checks."""
-        if self._fault.device != like.device:
+        # A loss shares its shape model, which may have followed other input since the last call.
+        if any(record.device != like.device for record in self._records()):
             self._move(like.device)
         return ValueChecks(self._fault)
 
