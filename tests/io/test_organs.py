@@ -65,3 +65,8 @@ def test_an_ignore_label_does_not_join_the_organ_unasked(tmp_path):
     with pytest.raises(ValueError, match=r"a\.nii holds the labels 1, 255"):
         read_organ(path)
     assert np.array_equal(read_organ(path, labels=[1]).mask, ball(radius=5))
+
+
+def test_one_numpy_number_serves_as_the_spacing(tmp_path):
+    np.save(tmp_path / "mask.npy", np.eye(3))
+    assert read_organ(tmp_path / "mask.npy", spacing=np.float32(0.5)).spacing == (0.5, 0.5)

@@ -59,6 +59,12 @@ def test_a_flat_prediction_has_a_finite_loss_and_gradient(model, dims, device, l
     assert torch.autograd.grad(value, logits)[0].isfinite().all()
 
 
+def test_a_nan_shows(model_2d, device):
+    logits = logits_of(kidney_masks(2, [100], device))
+    logits[..., 0, 0] = torch.nan
+    assert sl.ShapePriorLoss(model_2d)(logits).isnan()
+
+
 def test_layouts_and_precisions_agree(model_2d, device):
     odds = logits_of(with_blob(kidney_masks(2, [100], device)))
     prior = sl.ShapePriorLoss(model_2d, ramp_steps=0)

@@ -234,7 +234,7 @@ def test_a_short_training_learns(model_2d, heads, make, device):
         ({"weights": {"pose": -1}}, "-1"),
         ({"weights": {"pose": 0}}, "no shape term"),
         ({"norm": "l3"}, "norm"),
-        ({"calibration": "fixed"}, "'learnable' or 'running'"),
+        ({"calibration": "fixed"}, "calibration must be"),
         ({"ramp_steps": -1}, "ramp_steps"),
         ({"spacing": (1, 1, 1)}, "2 numbers"),
         ({"spacing": [(1, 1), (1,)]}, "2 numbers"),

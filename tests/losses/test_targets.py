@@ -46,3 +46,8 @@ def test_a_target_elsewhere_or_not_a_tensor_is_refused():
         read_target(torch.zeros(1, 3), logits, -100, ValueChecks())
     with pytest.raises(TypeError, match="list"):
         read_target([torch.zeros(1, 3)], logits, -100, ValueChecks())
+
+
+def test_none_is_no_ignore_index():
+    with pytest.raises(TypeError, match="ignore_index"):
+        read(torch.tensor([[0, 1]]), 2, ignore_index=None)

@@ -3,6 +3,7 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from phantoms import SHAPE, SPACING, dice, kidney_masks, turn
@@ -96,6 +97,32 @@ def test_only_the_odds_of_the_chosen_labels_change(model_2d, device):
     torch.testing.assert_close(two[:, 1:] - two[:, :1], expected)
 
 
+@pytest.mark.parametrize("labels", [np.int64(2), np.array([2]), torch.tensor(2), [np.uint8(2)]])
+def test_labels_may_come_from_numpy_or_torch(model_2d, device, labels):
+    odds = logits_of(damaged(kidney_masks(2, [100], device)))
+    logits = torch.cat([torch.zeros_like(odds), -odds, odds], 1)
+    assert torch.equal(model_2d.refine(logits, labels=labels), model_2d.refine(logits, labels=2))
+
+
+@pytest.mark.parametrize("strength", [9, math.inf])
+@pytest.mark.parametrize("barred", [-math.inf, torch.finfo().min])
+def test_logits_that_bar_a_class_give_no_nan(model_2d, device, barred, strength):
+    logits = logits_of(damaged(kidney_masks(2, [100], device)))
+    expected = model_2d.refine(logits, strength=strength)
+    logits[..., -2:] = barred
+    refined = model_2d.refine(logits, strength=strength)
+    torch.testing.assert_close(refined[..., :-2], expected[..., :-2], atol=0.01, rtol=0)
+    assert (refined[..., -2:] < -8).all()
+
+
+def test_a_nan_stays_where_it_is_and_spares_the_other_samples(model_2d, device):
+    logits = logits_of(damaged(kidney_masks(2, [100, 101], device)))
+    logits[0, 0, -1, -1] = math.nan
+    refined = model_2d.refine(logits)
+    torch.testing.assert_close(refined[0], logits[0], equal_nan=True)
+    assert not corner(refined[1:] > 0).any()
+
+
 def test_aligned_data_is_matched_in_place(device):
     upright = {"max_angle": 0, "max_shift": 0}
     masks = kidney_masks(2, range(30), **upright)
@@ -124,6 +151,7 @@ def test_refining_stays_on_the_device(model_3d):
         ({"strength": -1}, "strength"),
         ({"strength": math.nan}, "strength"),
         ({"labels": 2}, "labels from 1 to 1"),
+        ({"labels": [1.5]}, "integer label"),
         ({"spacing": (0.002, 0.0025)}, "units"),
     ],
 )

@@ -187,6 +187,11 @@ def test_a_nan_in_a_pose_shows(model_2d, device):
     assert model_2d.standardize(sdm, code.pose).isnan().all()
 
 
+def test_a_mask_in_place_of_its_distance_map_is_refused(model_2d):
+    with pytest.raises(ValueError, match="signed_distance"):
+        model_2d.encode(kidney_masks(2, [100]))
+
+
 def test_bad_arguments_are_named(model_2d, device):
     sdm = distances(kidney_masks(2, [100], device))
     code = model_2d.encode(sdm)

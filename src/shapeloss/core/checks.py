@@ -44,7 +44,7 @@ _MESSAGES = {
         "Shift it, as in 1 - Dice for -Dice."
     ),
     Problem.MASK_AS_SDM: (
-        "target_sdm looks like a mask, not like distances, which are negative inside. "
+        "A distance map looks like a mask, not like distances, which are negative inside. "
         "Pass signed_distance(mask, spacing=...), or use ShapeLoss, which takes labels."
     ),
     Problem.SPACING: "spacing must be positive and finite, but holds {value:g}.",

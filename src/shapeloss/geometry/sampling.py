@@ -58,8 +58,9 @@ def splat(image: Tensor, spacing: Tensor, pose: Pose, grid: Grid) -> Tensor:
     batch, cells = len(image), math.prod(grid.shape)
     with torch.no_grad():
         back = pose.inverse()
-        corner = torch.stack([back.scale * 0 + (size - 1) / 2 for size in grid.shape], 1)
-        back = back._replace(translation=back.translation + corner * grid.spacing)
+        # Cells are numbered from the grid's corner, and positions from its centre.
+        centre = torch.stack([torch.full_like(back.scale, (n - 1) / 2) for n in grid.shape], 1)
+        back = back._replace(translation=back.translation + centre * grid.spacing)
         positions = _land(Grid(tuple(image.shape[2:]), spacing), back, grid.spacing)
         cell = positions[0].round_().clamp_(0, grid.shape[0] - 1)
         for position, size in zip(positions[1:], grid.shape[1:], strict=True):

@@ -71,7 +71,7 @@ def read_organ(
             "Choose the organ's labels."
         )
     if stored is None and spacing is not None:
-        steps = (spacing,) * values.ndim if isinstance(spacing, int | float) else spacing
+        steps = (spacing,) * values.ndim if np.isscalar(spacing) else spacing
         stored = spacing_tuple(steps, values.ndim)
     return Organ(values > 0 if labels is None else np.isin(values, labels), stored, found)
 

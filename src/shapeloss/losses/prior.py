@@ -26,7 +26,7 @@ class ShapePriorLoss(CheckedModule):
     cross-entropy against that match, per organ volume. Voxels near the match's surface are left
     out, so a plausible shape costs nothing and is not drawn towards the mean. A volume below any
     plausible one costs the logarithm of the shortfall, so predicting nothing is no way out: give it
-    only images that show the organ.
+    only images that show the organ, and only once: a second one is penalised as a stray blob.
 
     Args:
         model: One `ShapeModel` for the whole foreground, or `{label or labels: ShapeModel}`.

@@ -45,7 +45,8 @@ class ShapeLoss(CheckedModule):
         model: One `ShapeModel` for the whole foreground, or `{label or labels: ShapeModel}`.
         base: Any loss. It gets the logits and labels as they were passed. By default Dice + CE.
         spacing: The images' spacing; by default that of the fit.
-        weights: The weight of each group to use, in place of the default groups.
+        weights: The weight of each group to use. A group that is not named is left out. By
+            default all but `"sdm"` are used, as far as the network has the heads for them.
         calibration: How the variances of eq. 6 are found: as `"running"` means, as the paper's
             `"learnable"` parameters, which the optimiser must be given, or not at all.
         norm: `"l1"` or `"l2"`, for all groups but `"voxels"`.
@@ -82,6 +83,10 @@ class ShapeLoss(CheckedModule):
         super().__init__()
         weights = _read_weights(DEFAULT_WEIGHTS if weights is None else weights)
         check_norm(norm)
+        if calibration not in ("learnable", "running", None):
+            raise ValueError(
+                f"calibration must be None, 'learnable' or 'running', but is {calibration!r}."
+            )
         if ramp_steps < 0:
             raise ValueError(f"ramp_steps must be 0 or more, but is {ramp_steps}.")
         structures = read_structures(model)

@@ -1,12 +1,12 @@
 """The `model` and `spacing` arguments that the shape losses share."""
 
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
+from shapeloss.core.logits import read_structure
 from shapeloss.core.spacing import Spacing, spacing_tuple
 from shapeloss.model.shape_model import ShapeModel
 
@@ -30,7 +30,7 @@ def read_structures(models: Models) -> list[Structure]:
     """One `Structure` per model, in the order given."""
     if not isinstance(models, Mapping):
         return [Structure(None, require_model(models))]
-    structures = [Structure(_read_labels(key), require_model(m)) for key, m in models.items()]
+    structures = [Structure(read_structure(key), require_model(m)) for key, m in models.items()]
     if len({structure.model.frame.dims for structure in structures}) != 1:
         raise ValueError("model must hold at least one ShapeModel, and not mix 2D with 3D.")
     if len({structure.labels for structure in structures}) != len(structures):
@@ -56,10 +56,3 @@ def hold_spacing(spacing: Spacing | None, dims: int) -> Any:
     if isinstance(rows, Sequence) and any(np.ndim(row) > 0 for row in rows):
         return tuple(spacing_tuple(row, dims) for row in rows)
     return spacing_tuple(rows, dims)
-
-
-def _read_labels(key: Any) -> tuple[int, ...]:
-    labels = tuple(key) if isinstance(key, tuple | frozenset | range) else (key,)
-    if not labels or not all(isinstance(n, numbers.Integral) and int(n) >= 1 for n in labels):
-        raise ValueError(f"A key of model is a label from 1 up, or a tuple of them, not {key!r}.")
-    return tuple(sorted({int(label) for label in labels}))

@@ -39,6 +39,8 @@ def read_target(target: Tensor, logits: Tensor, ignore_index: int, checks: Value
     """Read labels `(B, *S)` or `(B, 1, *S)`, or probabilities shaped like `logits`."""
     if not isinstance(target, Tensor):
         raise TypeError(f"The target must be one tensor, but is a {type(target).__name__}.")
+    if ignore_index is None:
+        raise TypeError("ignore_index must be a label, not None. To ignore nothing, leave it out.")
     if target.device != logits.device:
         raise ValueError(
             f"The logits are on {logits.device} but the target is on {target.device}. Move it."

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shapeloss.core.checks import Problem, ValueChecks
-from shapeloss.core.logits import log_odds, read_logits, structure_classes
+from shapeloss.core.logits import log_odds, read_logits, read_structure, structure_classes
 from shapeloss.core.module import CheckedModule
 from shapeloss.core.spacing import Spacing, batch_spacing
 from shapeloss.core.tensors import autocast_off, precise
@@ -30,6 +30,8 @@ from shapeloss.model.unusualness import overlap_with_reconstruction, unusualness
 
 # Background around a mask, so that a tight and a loose crop score alike.
 _MARGIN = 4
+# Logits up to this size can be subtracted again, to three decimals in float32.
+_LARGEST_LOGIT = 1e4
 
 
 class ShapeCode(NamedTuple):
@@ -96,6 +98,8 @@ class ShapeModel(CheckedModule):
         """
         sdm = self.read_map(sdm, "sdm")
         checks = self._begin(sdm)
+        lowest, highest = sdm.detach().flatten(1).aminmax(dim=1)
+        checks.require((lowest != 0) | (highest == 0), Problem.MASK_AS_SDM, lowest)
         with autocast_off(sdm.device):
             steps = self.read_spacing(spacing, sdm, checks)
             pose = self.transformer(sdm, steps).pose
@@ -149,7 +153,8 @@ class ShapeModel(CheckedModule):
 
         The match votes on each voxel's log-odds: not at all on its surface, and with the full
         `strength` well inside or outside it. A voxel of which the network is surer than that never
-        changes class. A prediction that is empty, a speck or two organs comes back unchanged.
+        changes class. A prediction that is empty, a speck or two organs of similar size comes back
+        unchanged, and so does one that holds a NaN.
 
         Args:
             logits: `(B, C, *S)`, from any network.
@@ -163,10 +168,12 @@ class ShapeModel(CheckedModule):
         logits = self.read_map(read_logits(logits), "logits", any_channels=True)
         if not strength >= 0:
             raise ValueError(f"strength must be 0 or more, but is {strength}.")
-        classes = structure_classes([labels] if isinstance(labels, int) else labels, logits)
+        classes = structure_classes(None if labels is None else read_structure(labels), logits)
         checks = self._begin(logits)
         if logits.numel() == 0:
             return logits
+        if strength == math.inf:
+            logits = logits.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
         with autocast_off(logits.device):
             odds = log_odds(logits, classes)
             match = self.match(odds, self.read_spacing(spacing, logits, checks))
@@ -180,7 +187,7 @@ class ShapeModel(CheckedModule):
     def score(self, mask: Tensor, *, spacing: Spacing | None = None) -> Tensor:
         """How unusual each mask `(B, 1, *S)` is: about 1 for a typical organ, infinite if empty.
 
-        It needs no ground truth, so it can flag failed segmentations. Nonzero integers, and floats
+        It needs no ground truth, so it can flag failed segmentations. Positive integers, and floats
         above one half, are inside.
         """
         inside = self.read_map(mask, "mask") > 0.5
@@ -214,7 +221,10 @@ class ShapeModel(CheckedModule):
         """Check that the argument `name` is a batch that fits this model; return floats."""
         dims = self.frame.dims
         if not isinstance(image, Tensor):
-            raise TypeError(f"{name} must be a tensor, but is a {type(image).__name__}.")
+            raise TypeError(
+                f"{name} must be a tensor, but is a {type(image).__name__}. "
+                f"For one array, pass torch.as_tensor({name})[None, None]."
+            )
         if image.ndim != dims + 2 or not (any_channels or image.shape[1] == 1):
             raise ValueError(
                 f"This is a {dims}D model, so {name} must have the shape "
