@@ -21,7 +21,7 @@ from shapeloss.losses.structures import Models, hold_spacing, read_structures
 from shapeloss.losses.targets import Target, read_target
 from shapeloss.losses.uncertainty import UncertaintyWeighting
 
-DEFAULT_WEIGHTS = {"voxels": 0.4, "band": 0.3, "pose": 0.1, "modes": 0.005}
+DEFAULT_WEIGHTS = {"voxels": 0.15, "band": 0.1, "pose": 0.04, "modes": 0.002}
 _PAPER_WEIGHTS = {"pose": 0.02, "modes": 0.02}
 
 

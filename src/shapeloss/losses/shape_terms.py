@@ -26,6 +26,8 @@ GROUPS = ("voxels", "band", "sdm", "pose", "modes")
 HEAD_GROUPS = ("band", "sdm")
 # What a voxel beyond the band counts for in the "voxels" term, beside one on the surface.
 _FAR_WEIGHT = 0.1
+# Few labels lead to masks that are too small. Much more than this costs Dice with many labels.
+_INSIDE_WEIGHT = 1.3
 
 
 class ShapeTerms(nn.Module):
@@ -86,9 +88,9 @@ class ShapeTerms(nn.Module):
         return torch.cat([term.values for term in chosen], 1), torch.cat(used, 1), sighting.sight
 
     def _voxel_weights(self, target_sdm: Tensor, truth: Tensor, valid: Tensor | None) -> Tensor:
-        """Highest at the surface, and doubled inside, since few labels lead to small masks."""
+        """Highest at the surface, and a little higher inside than outside."""
         weight = target_sdm.abs().mul_((_FAR_WEIGHT - 1) / self.model.reach).add_(1)
-        weight.addcmul_(weight, truth)
+        weight.addcmul_(weight, truth, value=_INSIDE_WEIGHT - 1)
         return weight if valid is None else weight.mul_(valid)
 
     def _regression(
