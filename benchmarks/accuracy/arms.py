@@ -16,7 +16,8 @@ from shapeloss.losses.dice_ce import dice_cross_entropy
 
 FEW_LABELS = ("hippocampus-8", "kidney-10", "heads-20")
 ORGANS = (*FEW_LABELS, "hippocampus-all", "kidney-200")
-OCT = ("oct",)
+HEADS, OCT = ("heads-20",), ("oct",)
+REAL_AND_FEW = ("hippocampus-8", "heads-20")
 
 
 @register(ORGANS)
@@ -24,7 +25,7 @@ def dice_ce() -> Arm:
     return Arm(baseline=None)
 
 
-@register(ORGANS)
+@register(REAL_AND_FEW)
 def hausdorff(weight: float = 0.02) -> Arm:
     """Dice + CE plus MONAI's `HausdorffDTLoss`."""
     from monai.losses import HausdorffDTLoss
@@ -36,7 +37,7 @@ def hausdorff(weight: float = 0.02) -> Arm:
     )
 
 
-@register(ORGANS)
+@register(REAL_AND_FEW)
 def boundary(weight: float = 0.1) -> Arm:
     """Dice + CE plus MONAI's `BoundaryLoss`."""
     from monai.losses import BoundaryLoss
@@ -49,13 +50,13 @@ def largest_component(of: str = "dice-ce") -> Arm:
     return Arm(baseline=of, source=get_arm(of), correction=lambda task, logits: keep_largest)
 
 
-@register(ORGANS)
+@register(FEW_LABELS)
 def threshold(of: str = "dice-ce") -> Arm:
     """The threshold with the best validation Dice, so its validation scores flatter it."""
     return Arm(baseline=of, source=get_arm(of), correction=tuned_threshold)
 
 
-@register(ORGANS)
+@register(FEW_LABELS)
 def threshold_and_largest(of: str = "dice-ce") -> Arm:
     """The largest component, at the threshold that suits it best on validation."""
     return Arm(
@@ -65,7 +66,7 @@ def threshold_and_largest(of: str = "dice-ce") -> Arm:
     )
 
 
-@register(FEW_LABELS)
+@register(("kidney-10", "heads-20"))
 def self_training(teacher: str = "dice-ce", warm_start: bool = False) -> Arm:
     """A student learns from the labels, and from its teacher's masks of the unlabelled scans."""
     return Arm(source=get_arm(teacher), pseudo_labels=hard_labels, warm_start=warm_start)

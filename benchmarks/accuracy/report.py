@@ -11,7 +11,9 @@ import numpy as np
 from benchmarks.accuracy.differences import Difference, paired_difference
 from benchmarks.accuracy.runs import RESULTS, Record, read_records
 from benchmarks.accuracy.tasks import TASKS
+from shapeloss.core.files import write_atomically
 
+HEADING = "## All figures"
 METRICS = {
     "dice": "Dice",
     "hd95": "HD95",
@@ -154,6 +156,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--split", choices=("validation", "test"), default="validation")
     parser.add_argument("--results", type=Path, default=RESULTS, help="where the records are")
     parser.add_argument("--plot", type=Path, help="the picture to write")
+    parser.add_argument("--page", type=Path, help=f"a page to rewrite below {HEADING!r}")
     options = parser.parse_args(arguments)
     records = read_records(options.split, options.results)
     if not records:
@@ -161,6 +164,9 @@ def main(arguments: list[str] | None = None) -> None:
             f"{options.results} holds no {options.split} records. Run the benchmark first."
         )
     print(markdown(records))
+    if options.page:
+        prose = options.page.read_text(encoding="utf-8").partition(HEADING)[0]
+        write_atomically(options.page, f"{prose}{HEADING}\n\n{markdown(records)}\n".encode())
     if options.plot:
         plot(records, options.plot)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.accuracy.arm import Arm
-from benchmarks.accuracy.arms import FEW_LABELS, ORGANS, hard_labels, self_training
+from benchmarks.accuracy.arms import HEADS, ORGANS, hard_labels, self_training
 from benchmarks.accuracy.registry import get_arm, register
 from benchmarks.accuracy.shape_models import count_masks, shape_model
 from benchmarks.accuracy.tasks import Task
@@ -71,7 +71,7 @@ def refine(of: str = "dice-ce", masks: str = "own", **options: Any) -> Arm:
     )
 
 
-@register(FEW_LABELS)
+@register(HEADS)
 def prior(masks: str = "own", **options: Any) -> Arm:
     """`ShapePriorLoss` on the unlabelled scans, and no pseudo-labels."""
     return Arm(
@@ -81,7 +81,7 @@ def prior(masks: str = "own", **options: Any) -> Arm:
     )
 
 
-@register(FEW_LABELS)
+@register(HEADS)
 def self_training_and_prior(masks: str = "own", **options: Any) -> Arm:
     alone = prior(masks, **options)
     return replace(
@@ -89,7 +89,7 @@ def self_training_and_prior(masks: str = "own", **options: Any) -> Arm:
     )
 
 
-@register(FEW_LABELS)
+@register(HEADS)
 def refined_self_training(masks: str = "own", **options: Any) -> Arm:
     """Self-training whose teacher's predictions go through `refine`."""
     teacher = refine(masks=masks, **options)
@@ -98,7 +98,7 @@ def refined_self_training(masks: str = "own", **options: Any) -> Arm:
     )
 
 
-@register(FEW_LABELS)
+@register(HEADS)
 def screened_self_training(masks: str = "own", keep: float = 0.7) -> Arm:
     """Self-training on the share of the pseudo-labels that `score` finds most plausible."""
 
@@ -114,6 +114,11 @@ def screened_self_training(masks: str = "own", keep: float = 0.7) -> Arm:
         baseline="self-training",
         masks_seen=partial(count_masks, masks=masks),
     )
+
+
+@register(HEADS)
+def screened_and_prior(masks: str = "own") -> Arm:
+    return replace(screened_self_training(masks), prior=prior(masks).prior)
 
 
 def _supervised(

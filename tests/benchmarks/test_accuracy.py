@@ -1,5 +1,7 @@
 import json
 import math
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from benchmarks.accuracy.registry import get_arm
 from benchmarks.accuracy.runs import evaluate, read_records, run
 from benchmarks.accuracy.scoring import score
 from benchmarks.accuracy.training import batches, train
+from shapeloss import fit_shape_model
 from shapeloss.synthetic import kidney_shape, oct_volume, ultrasound_image
 
 
@@ -152,3 +155,20 @@ def test_the_command_resumes_and_reports(name, chosen, tmp_path, device, capsys)
     printed = capsys.readouterr().out
     assert all(f"| `{arm}` |" in printed for arm in chosen)
     assert (tmp_path / "gains.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_manual_shows_the_committed_records(monkeypatch):
+    monkeypatch.undo()  # the real tasks, and their descriptions
+    page = (Path(__file__).parents[2] / "docs" / "results.md").read_text(encoding="utf-8")
+    assert page.partition(report.HEADING)[2].strip() == report.markdown(read_records("test"))
+
+
+@pytest.mark.parametrize(
+    "name", ["shape", "shape-two-heads", "aligned-modes", "refine", "screened-and-prior"]
+)
+def test_the_shape_arms_run(task, name, monkeypatch):
+    quick = partial(fit_shape_model, cells=400, stn_steps=2)
+    monkeypatch.setattr("benchmarks.accuracy.shape_models.fit_shape_model", quick)
+    record = evaluate(task, get_arm(name), 0)
+    assert record["masks_seen"] == 4
+    assert np.isfinite(record["scores"]["dice"]).all()
