@@ -105,8 +105,8 @@ def plot(records: Iterable[Record], path: Path) -> None:
     for (task, steps), experiment in experiments(records).items():
         metric = _headline(experiment)
         changes = {
-            arm: change
-            for arm, runs in experiment.items()
+            _label(runs, experiment): change
+            for runs in experiment.values()
             if (change := compare(runs, experiment.get(_first(runs)["baseline"], {}), metric))
         }
         if changes:
@@ -115,7 +115,7 @@ def plot(records: Iterable[Record], path: Path) -> None:
         raise ValueError("Nothing to plot: no arm has a record with the same seed as its baseline.")
     heights = [len(changes) for _, changes in panels]
     figure = Figure(
-        figsize=(7, 0.25 * sum(heights) + 0.7 * len(panels) + 0.4), layout="constrained"
+        figsize=(9, 0.25 * sum(heights) + 0.7 * len(panels) + 0.4), layout="constrained"
     )
     grid = figure.subplots(len(panels), height_ratios=heights, squeeze=False)
     for axes, (title, changes) in zip(grid.flat, panels, strict=True):
@@ -131,6 +131,12 @@ def plot(records: Iterable[Record], path: Path) -> None:
 
 def _first(runs: Runs) -> Record:
     return next(iter(runs.values()))
+
+
+def _label(runs: Runs, experiment: Experiment) -> str:
+    """The arm's name, and its baseline's unless that is a plain loss."""
+    arm, baseline = _first(runs)["arm"], _first(runs)["baseline"]
+    return f"{arm} (over {baseline})" if _first(experiment[baseline])["baseline"] else arm
 
 
 def _metrics(experiment: Experiment) -> list[str]:
