@@ -18,6 +18,11 @@ def precise(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
+def count_voxels(mask: Tensor) -> Tensor:
+    """The number `(B,)` of true values in each sample."""
+    return mask.flatten(1).sum(1, dtype=torch.int32)
+
+
 def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
     """Keep the enclosed operations in the precision of their inputs."""
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

@@ -24,6 +24,7 @@ from shapeloss.fitting.registration import register
 from shapeloss.fitting.specimens import Specimens, check_count, collect_specimens
 from shapeloss.fitting.stn_training import train_transformer
 from shapeloss.geometry.pose import concatenate_poses
+from shapeloss.model.limits import spread_of
 from shapeloss.model.shape_model import ShapeModel
 from shapeloss.model.summary import FitSummary
 from shapeloss.model.transformer import SpatialTransformer
@@ -130,7 +131,7 @@ def _fit_modes(
     del components  # it holds a copy of the maps
     dice, deviations = cross_validate(aligned, frame, len(basis.modes))
     scales = specimens.moments.radius / frame.radius
-    spread = scales.log().std(correction=0).item()
+    spread = spread_of(scales.cpu().numpy())
     arrays = {
         "variance_ratios": ratios,
         "rotations": poses.rotation,

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from shapeloss.core.tensors import count_voxels
+
 # The widest cut that still counts as whole, as a share of the side of a cube of the organ's
 # volume. On a ball it shaves off about a twentieth of the radius.
 _WIDEST_CUT = 0.33
@@ -19,13 +21,10 @@ def is_cut(mask: Tensor, spacing: Tensor, *, hidden_contact: Tensor | None = Non
     dims = mask.ndim - 2
     voxel = spacing.prod(1)
     faces = [
-        _count(mask.select(2 + axis, 0)) + _count(mask.select(2 + axis, -1)) for axis in range(dims)
+        count_voxels(mask.select(2 + axis, 0)) + count_voxels(mask.select(2 + axis, -1))
+        for axis in range(dims)
     ]
     area = (torch.stack(faces, 1) / spacing).sum(1) * voxel
     if hidden_contact is not None:
-        area = area + _count(hidden_contact) * voxel / spacing.amax(1)
-    return area ** (1 / (dims - 1)) > _WIDEST_CUT * (_count(mask) * voxel) ** (1 / dims)
-
-
-def _count(mask: Tensor) -> Tensor:
-    return mask.flatten(1).sum(1, dtype=torch.int32)
+        area = area + count_voxels(hidden_contact) * voxel / spacing.amax(1)
+    return area ** (1 / (dims - 1)) > _WIDEST_CUT * (count_voxels(mask) * voxel) ** (1 / dims)

@@ -17,6 +17,9 @@ _JACOBI_SWEEPS = 4
 # Axes whose variances differ by less than about this share of the total give no direction.
 _ROUNDNESS = 0.03
 
+UNIT_BALL = {2: math.pi, 3: 4 / 3 * math.pi}
+"""The volume at radius 1, by the number of axes."""
+
 
 class Moments(NamedTuple):
     """The volume `(B,)`, centroid `(B, D)` and covariance `(B, D, D)` of a mask, physically."""
@@ -29,7 +32,7 @@ class Moments(NamedTuple):
     def radius(self) -> Tensor:
         """The radius `(B,)` of the disc or ball with the same volume."""
         dims = self.centroid.shape[1]
-        return (self.volume / (math.pi if dims == 2 else 4 / 3 * math.pi)) ** (1 / dims)
+        return (self.volume / UNIT_BALL[dims]) ** (1 / dims)
 
 
 def measure_moments(occupancy: Tensor, spacing: Tensor) -> Moments:

@@ -104,14 +104,14 @@ class ShapeTerms(nn.Module):
             lowest = distance_map(inside | ~valid, spacing, reach).to(sdm.dtype)
             wanted = sdm.detach().clamp(lowest, target_sdm)
         error = magnitude((sdm - wanted) / self.model.frame.truncation, self.norm)
-        weights = {
-            "sdm": torch.ones_like(target_sdm),
-            "band": 0.02 + (1 - target_sdm.abs() / reach).square(),
-        }
+        weights = {}
+        if "sdm" in self.names:
+            weights["sdm"] = torch.ones_like(target_sdm)
+        if "band" in self.names:
+            weights["band"] = 0.02 + (1 - target_sdm.abs() / reach).square()
         return {
             group: _weighted_mean(error, weight if valid is None else weight * valid)
             for group, weight in weights.items()
-            if group in self.names
         }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from shapeloss.geometry.moments import UNIT_BALL
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.sampling import Grid, resample_distances
 
@@ -33,7 +34,7 @@ class Frame:
     @property
     def volume(self) -> float:
         """The typical organ's volume, or its area in 2D."""
-        return (math.pi if self.dims == 2 else 4 / 3 * math.pi) * self.radius**self.dims
+        return UNIT_BALL[self.dims] * self.radius**self.dims
 
     @property
     def grid(self) -> Grid:

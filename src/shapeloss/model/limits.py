@@ -7,6 +7,11 @@ import numpy as np
 from shapeloss.model.summary import FitSummary
 
 
+def spread_of(scales: np.ndarray) -> float:
+    """The standard deviation of their logarithms, with a floor since a few masks understate it."""
+    return max(float(np.log(scales).std()), 0.05)
+
+
 @dataclass(frozen=True)
 class Limits:
     """Plain numbers, so that using them on a device costs no copy.
@@ -34,7 +39,7 @@ class Limits:
         return cls(
             smallest_scale=float(summary.scales.min()),
             largest_scale=float(summary.scales.max()),
-            # A few masks understate the variety, hence the floor and the cap.
-            scale_spread=max(float(np.log(summary.scales).std()), 0.05),
+            scale_spread=spread_of(summary.scales),
+            # A few masks understate the variety, hence the cap.
             least_overlap=min(0.8 * float(np.quantile(summary.overlaps, 0.05)), 0.6),
         )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shapeloss.core.tensors import count_voxels
 from shapeloss.geometry.sampling import per_sample
 
 DEFAULT_STRENGTH = 9.0
@@ -23,8 +24,10 @@ def vote(odds: Tensor, match: Tensor, strength: float) -> Tensor:
     opinion = (match / -_RAMP).clamp(-1, 1)
     change = strength * opinion if strength < math.inf else DEFAULT_STRENGTH * opinion - odds
     predicted, expected = odds > 0, match < 0
-    explained = _count(predicted & (match < _RAMP)) > _LEAST_EXPLAINED * _count(predicted)
-    covered = _count(predicted & expected) > _LEAST_COVERED * _count(expected)
+    explained = count_voxels(predicted & (match < _RAMP)) > _LEAST_EXPLAINED * count_voxels(
+        predicted
+    )
+    covered = count_voxels(predicted & expected) > _LEAST_COVERED * count_voxels(expected)
     return torch.where(per_sample(explained & covered, change), change, 0.0)
 
 
@@ -34,7 +37,3 @@ def shift_odds(logits: Tensor, classes: Sequence[int], change: Tensor) -> Tensor
         return logits + change
     channels = enumerate(logits.split(1, dim=1))
     return torch.cat([c + change if index in classes else c for index, c in channels], 1)
-
-
-def _count(mask: Tensor) -> Tensor:
-    return mask.flatten(1).sum(1, dtype=torch.int32)

@@ -35,5 +35,5 @@ def unusualness(
     standard deviations, and the size.
     """
     unexplained = (1 - dice) / max(1 - typical_dice, 0.01)
-    size = scale.log() / max(scale_spread, 0.05)
+    size = scale.log() / scale_spread
     return ((unexplained.square() + deviations.square().mean(1) + size.square()) / 3).sqrt()
