@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 _NEEDS = {
-    "src/shapeloss/geometry/distance/gpu.py": "triton",
+    "src/shapeloss/distance/gpu.py": "triton",
     "src/shapeloss/integrations/nnunet/trainer.py": "nnunetv2",
     "src/shapeloss/integrations/nnunet/lookup": "nnunetv2",
 }

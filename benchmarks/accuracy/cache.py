@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from shapeloss.core.files import write_atomically
+from shapeloss._utils.files import write_atomically
 
 CACHE = Path(__file__).parents[1] / "cache"
 

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.accuracy.differences import Difference, paired_difference
 from benchmarks.accuracy.runs import RESULTS, Record, read_records
 from benchmarks.accuracy.tasks import TASKS
-from shapeloss.core.files import write_atomically
+from shapeloss._utils.files import write_atomically
 
 HEADING = "## All figures"
 METRICS = {

@@ -12,7 +12,7 @@ from benchmarks.accuracy.cache import lock
 from benchmarks.accuracy.scoring import score
 from benchmarks.accuracy.tasks import Task
 from benchmarks.accuracy.training import arm_logits, clock, run_name, trained
-from shapeloss.core.files import write_atomically
+from shapeloss._utils.files import write_atomically
 
 RESULTS = Path(__file__).parents[1] / "results" / "accuracy"
 

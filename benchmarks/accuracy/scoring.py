@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.accuracy.tasks import Cases, Task
 from shapeloss import metrics
-from shapeloss.core.logits import log_odds, structure_classes
+from shapeloss._utils.logits import log_odds, structure_classes
 
 
 def foreground_odds(logits: Tensor) -> Tensor:

@@ -4,21 +4,22 @@ import importlib
 from types import ModuleType
 
 from shapeloss import functional
-from shapeloss.fitting.fit import fit_shape_model
-from shapeloss.geometry.distance import signed_distance
+from shapeloss.distance import signed_distance
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.weight_maps import band_weight_map, error_weight_map, region_weight_map
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
 from shapeloss.losses.augmented import AugmentedTargetLoss
-from shapeloss.losses.deep_supervision import DeepSupervision
 from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
-from shapeloss.losses.distance_head import TwoHeadedOutput, WithDistanceHead
 from shapeloss.losses.prior import ShapePriorLoss
 from shapeloss.losses.shape import ShapeLoss
 from shapeloss.losses.shape_feature import ShapeFeatureLoss
 from shapeloss.losses.uncertainty import UncertaintyWeighting
-from shapeloss.model.pose_network import PoseNetwork
-from shapeloss.model.shape_model import ShapeCode, ShapeModel
+from shapeloss.nn.deep_supervision import DeepSupervision
+from shapeloss.nn.distance_head import TwoHeadedOutput, WithDistanceHead
+from shapeloss.shape_model.fit.pipeline import fit_shape_model
+from shapeloss.shape_model.model import ShapeCode, ShapeModel
+from shapeloss.shape_model.pose_network import PoseNetwork
+from shapeloss.shape_model.summary import FitSummary
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "AugmentedTargetLoss",
     "DeepSupervision",
     "DiceCrossEntropyLoss",
+    "FitSummary",
     "Pose",
     "PoseNetwork",
     "ShapeCode",

@@ -12,7 +12,7 @@ from shapeloss.geometry.moments import (
     measure_moments,
     moment_difference,
     principal_axes,
-    turn_between,
+    rotation_between,
 )
 
 
@@ -48,7 +48,7 @@ def test_a_small_turn_is_read_from_the_covariance(dims, device):
     before, rotation = np.diag([9.0, 4.0, 1.0][:dims]), turn(dims, 3, (2, -1, 2))
     pair = torch.tensor(np.stack([before, 5 * rotation @ before @ rotation.T])).float().to(device)
     expected = math.radians(3) * np.array([1] if dims == 2 else [2 / 3, -1 / 3, 2 / 3])
-    np.testing.assert_allclose(turn_between(pair[:1], pair[1:])[0].cpu(), expected, atol=3e-3)
+    np.testing.assert_allclose(rotation_between(pair[:1], pair[1:])[0].cpu(), expected, atol=3e-3)
 
 
 @pytest.mark.parametrize("fill", [0.0, 0.5, 1.0])

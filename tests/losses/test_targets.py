@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shapeloss.core.checks import ValueChecks
+from shapeloss._utils.checks import ValueChecks
 from shapeloss.losses.targets import read_target
 
 

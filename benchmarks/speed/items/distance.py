@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks.speed.inputs import GRID, kidney
 from benchmarks.speed.measure import Comparison, Setup, Target, Work, compare, ratios, threads
-from shapeloss.geometry.distance import signed_distance
+from shapeloss.distance import signed_distance
 
 OURS = "signed_distance"
 FLOOR = "read the mask, write a map"

@@ -11,8 +11,7 @@ STEPS = {
     "import torch": "import torch",
     "then import shapeloss": "import shapeloss",
     "then a first map, kernels cached": (
-        "from shapeloss.geometry.distance import signed_distance\n"
-        "signed_distance(torch.ones(1, 1, 8, 8, 8))"
+        "from shapeloss.distance import signed_distance\nsigned_distance(torch.ones(1, 1, 8, 8, 8))"
     ),
 }
 

@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
+from shapeloss._utils.extras import needs_extra
 from shapeloss.cli.text import printable
-from shapeloss.core.extras import needs_extra
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -12,16 +12,16 @@ import typer
 from typer import Option
 
 import shapeloss as sl
+from shapeloss._utils.files import write_atomically
 from shapeloss.cli import options
 from shapeloss.cli.facts import describe
 from shapeloss.cli.report import render_report
 from shapeloss.cli.scores import NUMBER_FORMATS, score_files
 from shapeloss.cli.text import as_csv, as_table, printable
-from shapeloss.core.files import write_atomically
 from shapeloss.demo.experiment import STEPS, run_demo
 from shapeloss.demo.picture import render_picture
-from shapeloss.fitting.specimens import MAX_MASKS, check_count
 from shapeloss.io import MaskFolder, list_masks, read_organ
+from shapeloss.shape_model.fit.training_shapes import MAX_MASKS, check_count
 
 _INTERRUPTED = 130  # what typer makes of Ctrl+C
 

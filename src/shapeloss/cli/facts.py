@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shapeloss.model.shape_model import ShapeModel
+from shapeloss.shape_model.model import ShapeModel
 
 _ALIGNMENTS = {
     "stn": "by moments, then the spatial transformer",

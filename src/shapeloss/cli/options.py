@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 from typer import Argument, Option
 
-from shapeloss.core.spacing import spacing_tuple
+from shapeloss._utils.spacing import spacing_tuple
 
 _MASKS = "Reading the masks"
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.rotation import rotation_vector
-from shapeloss.model.summary import FitSummary
+from shapeloss.shape_model.summary import FitSummary
 
 
 class PoseReadout:

@@ -11,8 +11,8 @@ from shapeloss import plot
 from shapeloss.cli.facts import describe
 from shapeloss.cli.poses import PoseReadout
 from shapeloss.cli.text import printable
-from shapeloss.model.shape_model import ShapeModel
 from shapeloss.plot.style import BLUE, as_chart
+from shapeloss.shape_model.model import ShapeModel
 
 _LEADING_MODES = 6
 _UNUSUAL_MASKS = 10

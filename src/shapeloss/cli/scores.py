@@ -1,7 +1,6 @@
 """The table of `shapeloss score`."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -9,14 +8,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.ndimage import find_objects
+from tqdm.auto import tqdm
 
 from shapeloss.cli.poses import PoseReadout
 from shapeloss.cli.text import Row
-from shapeloss.fitting.progress import Progress
-from shapeloss.geometry.distance import signed_distance
+from shapeloss.distance import signed_distance
 from shapeloss.geometry.pose import Pose
 from shapeloss.io import Organ
-from shapeloss.model.shape_model import ShapeModel
+from shapeloss.shape_model.model import ShapeModel
 
 NUMBER_FORMATS = {
     "unusualness": ".2f",
@@ -33,7 +32,7 @@ def score_files(
 ) -> list[Row]:
     """One row per file, the most unusual first. Files are read one at a time."""
     readout, rows = PoseReadout(model.summary), []
-    for path in Progress(sys.stderr.isatty())(paths, "Scoring"):
+    for path in tqdm(paths, "Scoring", leave=False, disable=None):
         organ = read(path)
         try:
             rows.append({"file": path.name, **_measure(model, readout, organ)})

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 import shapeloss as sl
 from shapeloss.demo.unet import UNet
-from shapeloss.fitting.progress import Progress
 from shapeloss.metrics import dice, hd95, stray_components
 from shapeloss.synthetic import kidney_shape, ultrasound_image
 
@@ -85,7 +85,7 @@ def train(net: nn.Module, criterion: nn.Module, scans: Scans, steps: int, title:
     optimizer = torch.optim.Adam(net.parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     rng = np.random.default_rng(0)
-    for _ in Progress(sys.stderr.isatty())(range(steps), title):
+    for _ in tqdm(range(steps), title, leave=False, disable=None):
         rows = rng.choice(len(scans.images), _BATCH, replace=False)
         flips = [2] * int(rng.integers(2))  # the beam runs along the other axis
         images, masks = (part[rows].flip(flips) for part in scans)

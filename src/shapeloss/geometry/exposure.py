@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shapeloss.core.tensors import count_voxels
+from shapeloss._utils.tensors import count_voxels
 
 # The widest cut that still counts as whole, as a share of the side of a cube of the organ's
 # volume. On a ball it shaves off about a twentieth of the radius.

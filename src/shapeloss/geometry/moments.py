@@ -76,7 +76,7 @@ def principal_axes(covariance: Tensor) -> Tensor:
     return axes
 
 
-def turn_between(reference: Tensor, covariance: Tensor) -> Tensor:
+def rotation_between(reference: Tensor, covariance: Tensor) -> Tensor:
     """The small rotation vector that best carries the covariance `reference` to `covariance`.
 
     It is linear in the change, so it stays smooth, and fades to zero about an axis of symmetry.
@@ -96,7 +96,7 @@ def moment_difference(moments: Moments, reference: Moments, radius: float) -> Te
     return torch.cat(
         [
             (moments.centroid - reference.centroid) / radius,
-            turn_between(reference.covariance, moments.covariance),
+            rotation_between(reference.covariance, moments.covariance),
             (moments.radius / reference.radius).log().unsqueeze(1),
         ],
         dim=1,

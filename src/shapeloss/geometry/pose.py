@@ -52,7 +52,7 @@ def concatenate_poses(poses: list[Pose]) -> Pose:
     return Pose(*(torch.cat(parts) for parts in zip(*poses, strict=True)))
 
 
-def turned_by(rotation: Tensor) -> Pose:
+def rotated_by(rotation: Tensor) -> Pose:
     """The poses that only rotate, by `(B, D, D)`."""
     return Pose(rotation, torch.zeros_like(rotation[:, 0]), torch.ones_like(rotation[:, 0, 0]))
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapeloss.core.checks import Problem, ValueChecks
-from shapeloss.core.spacing import Spacing, spacing_tuple
-from shapeloss.core.tensors import autocast_off, plain
+from shapeloss._utils.checks import Problem, ValueChecks
+from shapeloss._utils.spacing import Spacing, spacing_tuple
+from shapeloss._utils.tensors import autocast_off, strip_metadata
 
 KERNEL_RADIUS = 4.0  # in standard deviations
 
@@ -158,7 +158,11 @@ def require_peak(peak: float) -> None:
 
 
 def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
-    return plain(values).detach() if isinstance(values, Tensor) else torch.tensor(np.array(values))
+    return (
+        strip_metadata(values).detach()
+        if isinstance(values, Tensor)
+        else torch.tensor(np.array(values))
+    )
 
 
 def _memberships(values: Tensor, checks: ValueChecks) -> Tensor:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from tqdm.auto import tqdm
 
-from shapeloss.core.spacing import spacing_tuple
-from shapeloss.fitting.progress import Progress
+from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.geometry.exposure import is_cut
 from shapeloss.io.files import list_masks, read_mask
 
@@ -123,7 +123,7 @@ class MaskFolder:
         kept: dict[str, tuple[float, ...] | None] = {}
         found: set[int] = set()
         examples: dict[int, str] = {}
-        for path in Progress(progress)(list_masks(folder), "Checking files"):
+        for path in tqdm(list_masks(folder), "Checking files", leave=False, disable=not progress):
             organ = read_organ(path, labels=labels, segment=segment, spacing=spacing)
             found.update(organ.labels)
             examples.setdefault(organ.mask.ndim, path.name)

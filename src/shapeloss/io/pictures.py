@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from shapeloss.core.extras import needs_extra
+from shapeloss._utils.extras import needs_extra
 from shapeloss.io.limits import check_size
 
 if TYPE_CHECKING:

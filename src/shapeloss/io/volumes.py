@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shapeloss.core.extras import needs_extra
+from shapeloss._utils.extras import needs_extra
 from shapeloss.io.limits import check_size
 
 VOLUME_READERS = {

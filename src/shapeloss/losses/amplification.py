@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss.core.checks import Problem, ValueChecks
-from shapeloss.core.logits import count_classes, read_logits
-from shapeloss.core.tensors import autocast_off, plain
+from shapeloss._utils.checks import Problem, ValueChecks
+from shapeloss._utils.logits import count_classes, read_logits
+from shapeloss._utils.tensors import autocast_off, strip_metadata
 from shapeloss.geometry.weight_maps import band_weight_map, require_peak
 from shapeloss.losses import pixel_errors
 from shapeloss.losses.targets import Target, read_target
@@ -173,7 +173,9 @@ def _or_one(denominator: Tensor) -> Tensor:
 
 def as_weights(weights: Weights) -> Tensor:
     """Weights as a plain tensor."""
-    return plain(weights) if isinstance(weights, Tensor) else torch.tensor(np.array(weights))
+    return (
+        strip_metadata(weights) if isinstance(weights, Tensor) else torch.tensor(np.array(weights))
+    )
 
 
 def require_weights(weights: Tensor, checks: ValueChecks) -> None:

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from shapeloss.core.checks import ValueChecks
-from shapeloss.core.logits import read_logits
-from shapeloss.core.module import CheckedModule
+from shapeloss._utils.checks import ValueChecks
+from shapeloss._utils.logits import read_logits
+from shapeloss._utils.module import CheckedModule
 from shapeloss.losses.amplification import (
     CE,
     MSE,

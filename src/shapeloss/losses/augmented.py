@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from shapeloss.core.module import CheckedModule
-from shapeloss.core.tensors import autocast_off, plain, precise
+from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.tensors import autocast_off, strip_metadata, to_float32
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 Transform: TypeAlias = Callable[[Tensor], Tensor]
@@ -87,7 +87,7 @@ class _HeldTerm(nn.Module):
 def _read(values: Tensor, name: str) -> Tensor:
     if not isinstance(values, Tensor):
         raise TypeError(f"The {name} must be one tensor, but is a {type(values).__name__}.")
-    return precise(values) if values.is_floating_point() else plain(values)
+    return to_float32(values) if values.is_floating_point() else strip_metadata(values)
 
 
 def _read_terms(terms: Iterable[Term]) -> list[Term]:

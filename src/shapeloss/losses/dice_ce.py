@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapeloss.core.checks import ValueChecks
-from shapeloss.core.logits import log_odds, read_logits
-from shapeloss.core.module import CheckedModule
-from shapeloss.core.tensors import autocast_off
+from shapeloss._utils.checks import ValueChecks
+from shapeloss._utils.logits import log_odds, read_logits
+from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.tensors import autocast_off
 from shapeloss.losses.targets import Target, read_target
 
 SMOOTH = 1e-5

@@ -13,7 +13,7 @@ from shapeloss.geometry.moments import measure_moments, moment_difference
 from shapeloss.geometry.pose import parameter_names, pose_difference
 from shapeloss.geometry.sampling import per_sample, splat
 from shapeloss.losses.sighting import Sighting
-from shapeloss.model.shape_model import ShapeModel
+from shapeloss.shape_model.model import ShapeModel
 
 Norm: TypeAlias = Literal["l1", "l2"]
 

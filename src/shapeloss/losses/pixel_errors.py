@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapeloss.core.logits import log_odds
+from shapeloss._utils.logits import log_odds
 from shapeloss.geometry.sampling import per_sample
 from shapeloss.losses.targets import Target
 

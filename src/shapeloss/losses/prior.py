@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shapeloss.core.logits import log_odds, read_logits, structure_classes
-from shapeloss.core.module import CheckedModule
-from shapeloss.core.spacing import Spacing
-from shapeloss.core.tensors import autocast_off
-from shapeloss.losses.distance_head import TwoHeadedOutput
+from shapeloss._utils.logits import log_odds, read_logits, structure_classes
+from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.spacing import Spacing
+from shapeloss._utils.tensors import autocast_off
 from shapeloss.losses.structures import Models, hold_spacing, read_structures
-from shapeloss.model.shape_model import ShapeModel
+from shapeloss.nn.distance_head import TwoHeadedOutput
+from shapeloss.shape_model.model import ShapeModel
 
 # Up to this distance from the match, in truncations, a voxel may be either; at twice that it counts
 # in full.

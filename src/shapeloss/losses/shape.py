@@ -7,19 +7,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from shapeloss.core.checks import ValueChecks
-from shapeloss.core.logits import log_odds, read_logits
-from shapeloss.core.module import CheckedModule
-from shapeloss.core.spacing import Spacing
-from shapeloss.core.tensors import autocast_off, precise
+from shapeloss._utils.checks import ValueChecks
+from shapeloss._utils.logits import log_odds, read_logits
+from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.spacing import Spacing
+from shapeloss._utils.tensors import autocast_off, to_float32
 from shapeloss.losses.dice_ce import dice_cross_entropy_of
-from shapeloss.losses.distance_head import TwoHeadedOutput
 from shapeloss.losses.features import Norm, check_norm
 from shapeloss.losses.shape_terms import GROUPS, HEAD_GROUPS, ShapeTerms
 from shapeloss.losses.sighting import Sight
 from shapeloss.losses.structures import Models, hold_spacing, read_structures
 from shapeloss.losses.targets import Target, read_target
 from shapeloss.losses.uncertainty import UncertaintyWeighting
+from shapeloss.nn.distance_head import TwoHeadedOutput
 
 DEFAULT_WEIGHTS = {"voxels": 0.15, "band": 0.1, "pose": 0.04, "modes": 0.002}
 _PAPER_WEIGHTS = {"pose": 0.02, "modes": 0.02}
@@ -234,7 +234,7 @@ class ShapeLoss(CheckedModule):
                 f"The predicted SDM must have one channel per shape model, {expected}, "
                 f"but has the shape {tuple(sdm.shape)}."
             )
-        return precise(sdm).to(logits.dtype)
+        return to_float32(sdm).to(logits.dtype)
 
 
 def _read_weights(weights: Mapping[str, float]) -> dict[str, float]:
@@ -255,4 +255,4 @@ def _read_base(value: Tensor) -> Tensor:
             f"base must return a scalar, but gave the shape {tuple(value.shape)}. "
             "Build it with reduction='mean'."
         )
-    return precise(value).reshape(())
+    return to_float32(value).reshape(())

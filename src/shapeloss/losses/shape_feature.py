@@ -1,16 +1,16 @@
-"""The shape feature loss between two signed distance maps (paper B, eq. 2 to 5)."""
+"""The shape feature loss between two signed distance maps (Boussaid et al., eq. 2 to 5)."""
 
 import torch
 from torch import Tensor
 
-from shapeloss.core.checks import Problem
-from shapeloss.core.module import CheckedModule
-from shapeloss.core.spacing import Spacing
-from shapeloss.core.tensors import autocast_off
+from shapeloss._utils.checks import Problem
+from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.spacing import Spacing
+from shapeloss._utils.tensors import autocast_off
 from shapeloss.losses.features import Norm, check_norm, feature_names, magnitude, map_differences
 from shapeloss.losses.sighting import sight_target
 from shapeloss.losses.structures import hold_spacing, require_model
-from shapeloss.model.shape_model import ShapeModel
+from shapeloss.shape_model.model import ShapeModel
 
 
 class ShapeFeatureLoss(CheckedModule):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from shapeloss.core.checks import ValueChecks
-from shapeloss.core.logits import log_odds, structure_classes
-from shapeloss.geometry.distance import distance_map
+from shapeloss._utils.checks import ValueChecks
+from shapeloss._utils.logits import log_odds, structure_classes
+from shapeloss.distance import distance_map
 from shapeloss.geometry.moments import measure_moments
 from shapeloss.losses.features import (
     Measured,

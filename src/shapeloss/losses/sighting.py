@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shapeloss.core.checks import Problem, ValueChecks
+from shapeloss._utils.checks import Problem, ValueChecks
 from shapeloss.geometry.exposure import is_cut
 from shapeloss.geometry.moments import Moments
 from shapeloss.geometry.sampling import per_sample
-from shapeloss.model.shape_model import ShapeModel
-from shapeloss.model.transformer import Placement
+from shapeloss.shape_model.alignment import Placement
+from shapeloss.shape_model.model import ShapeModel
 
 # By how much an organ may be wider or narrower than any in the fit: to count as the same organ,
 # and before only wrong units can explain it.

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from shapeloss.core.logits import read_structure
-from shapeloss.core.spacing import Spacing, spacing_tuple
-from shapeloss.model.shape_model import ShapeModel
+from shapeloss._utils.logits import read_structure
+from shapeloss._utils.spacing import Spacing, spacing_tuple
+from shapeloss.shape_model.model import ShapeModel
 
 Models: TypeAlias = ShapeModel | Mapping[Any, ShapeModel]
 """One model for the whole foreground, or `{label or tuple of labels: model}`."""

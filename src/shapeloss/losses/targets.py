@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shapeloss.core.checks import Problem, ValueChecks
-from shapeloss.core.logits import count_classes
-from shapeloss.core.tensors import is_readable, plain
+from shapeloss._utils.checks import Problem, ValueChecks
+from shapeloss._utils.logits import count_classes
+from shapeloss._utils.tensors import is_readable, strip_metadata
 
 
 class Target(NamedTuple):
@@ -45,7 +45,7 @@ def read_target(target: Tensor, logits: Tensor, ignore_index: int, checks: Value
         raise ValueError(
             f"The logits are on {logits.device} but the target is on {target.device}. Move it."
         )
-    target = plain(target)
+    target = strip_metadata(target)
     batch, channels, *size = logits.shape
     if target.shape == logits.shape and (channels > 1 or target.is_floating_point()):
         return _read_probabilities(target.to(logits.dtype), ignore_index, checks)

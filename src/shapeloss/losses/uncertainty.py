@@ -1,4 +1,4 @@
-"""Homoscedastic uncertainty weighting (paper B, eq. 6)."""
+"""Homoscedastic uncertainty weighting (Boussaid et al., eq. 6)."""
 
 import math
 import warnings
@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shapeloss.core.checks import Problem
-from shapeloss.core.module import CheckedModule
-from shapeloss.core.tensors import autocast_off, precise
+from shapeloss._utils.checks import Problem
+from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.tensors import autocast_off, to_float32
 
 # Training calls without an optimiser step, far beyond any gradient accumulation.
 _PATIENCE = 100
@@ -86,7 +86,7 @@ class UncertaintyWeighting(CheckedModule):
 
     def calibrate(self, terms: Tensor | Sequence[Tensor], used: Tensor | None = None) -> Tensor:
         """Like `forward`, but returns the `N` calibrated terms."""
-        terms = precise(terms if isinstance(terms, Tensor) else torch.stack(list(terms)))
+        terms = to_float32(terms if isinstance(terms, Tensor) else torch.stack(list(terms)))
         count = len(self.log_variances)
         used = torch.ones_like(terms, dtype=torch.bool) if used is None else used
         if terms.ndim not in (1, 2) or terms.shape[-1] != count or used.shape != terms.shape:

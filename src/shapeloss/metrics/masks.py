@@ -5,7 +5,7 @@ from typing import TypeAlias
 import numpy as np
 from torch import Tensor
 
-from shapeloss.core.tensors import plain, precise
+from shapeloss._utils.tensors import strip_metadata, to_float32
 
 Image: TypeAlias = np.ndarray | Tensor
 
@@ -14,7 +14,9 @@ def as_array(image: Image) -> np.ndarray:
     """Bring an image to the host."""
     if not isinstance(image, Tensor):
         return np.asarray(image)
-    return (precise(image) if image.is_floating_point() else plain(image)).numpy(force=True)
+    return (to_float32(image) if image.is_floating_point() else strip_metadata(image)).numpy(
+        force=True
+    )
 
 
 def as_mask(image: Image, name: str) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from shapeloss.core.spacing import Spacing, spacing_tuple
+from shapeloss._utils.spacing import Spacing, spacing_tuple
 from shapeloss.metrics.masks import Image, as_mask, as_masks
 
 

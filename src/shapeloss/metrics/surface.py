@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapeloss.core.spacing import Spacing, spacing_tuple
+from shapeloss._utils.spacing import Spacing, spacing_tuple
 from shapeloss.metrics.masks import Image, as_masks, require_one_case
 
 

@@ -4,7 +4,7 @@ Each function draws on the axes that it is given, or on a new figure, and return
 arrays or tensors of one case, without batch or channel axes.
 """
 
-from shapeloss.core.extras import needs_extra
+from shapeloss._utils.extras import needs_extra
 
 with needs_extra("plot"):
     from shapeloss.plot.images import prediction, standard_view, weight_map

@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 
-from shapeloss.core.spacing import spacing_tuple
-from shapeloss.geometry.distance import signed_distance
+from shapeloss._utils.spacing import spacing_tuple
+from shapeloss.distance import signed_distance
 from shapeloss.metrics.masks import Image, as_array, as_mask, require_one_case
-from shapeloss.model.shape_model import ShapeModel
 from shapeloss.plot.modes import central_section
 from shapeloss.plot.style import (
     ORANGE,
@@ -23,6 +22,7 @@ from shapeloss.plot.style import (
     outline,
     several_axes,
 )
+from shapeloss.shape_model.model import ShapeModel
 
 _ZOOM = 3
 
@@ -119,7 +119,7 @@ def standard_view(
     spacing: Sequence[float] | None = None,
     axes: Iterable[Axes] | None = None,
 ) -> list[Axes]:
-    """A scan turned and scaled into the model's frame, by its predicted pose (paper B, fig. 3).
+    """A scan put in the model's frame by its predicted pose (Boussaid et al., fig. 3).
 
     Args:
         model: A 2D or 3D model.

@@ -5,7 +5,6 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from shapeloss.model.shape_model import ShapeModel
 from shapeloss.plot.style import (
     BLUE,
     GREY,
@@ -17,6 +16,7 @@ from shapeloss.plot.style import (
     one_axes,
     outline,
 )
+from shapeloss.shape_model.model import ShapeModel
 
 
 def mean_shape(model: ShapeModel, *, axis: int = -1, ax: Axes | None = None) -> Axes:

@@ -10,9 +10,9 @@ from mpl_toolkits.mplot3d.art3d import Poly3DCollection
 from scipy import ndimage
 from skimage.measure import marching_cubes
 
-from shapeloss.model.shape_model import ShapeModel
 from shapeloss.plot.modes import in_sigmas, shape_along
 from shapeloss.plot.style import BLUE, ORANGE, several_axes
+from shapeloss.shape_model.model import ShapeModel
 
 _COLOURS = LinearSegmentedColormap.from_list("displacement", [BLUE, "#f1eee9", ORANGE])
 # Displacements of this share of the organ's radius get the full colour.
@@ -24,7 +24,7 @@ _ZOOM = 2
 def mode_surfaces(
     model: ShapeModel, mode: int = 0, *, deviations: float = 2.0, axes: Iterable[Axes] | None = None
 ) -> list[Axes]:
-    """One mode of a 3D model as three surfaces: below the mean, at it, and above (paper B, fig. 2).
+    """A 3D mode as three surfaces: below the mean, at it, and above (Boussaid et al., fig. 2).
 
     A surface is orange where it lies outside the mean shape, and blue where it lies inside.
 

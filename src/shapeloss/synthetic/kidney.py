@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shapeloss.core.spacing import spacing_tuple
+from shapeloss._utils.spacing import spacing_tuple
 
 KIDNEY_MODES = ("elongation", "bend", "taper", "hilum depth")
 """What each coefficient of `kidney_shape` changes."""

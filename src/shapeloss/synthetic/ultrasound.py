@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shapeloss.core.spacing import spacing_tuple
+from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.synthetic.kidney import random_rotation, voxel_centres
 
 _ORGAN_ECHO = 0.33

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shapeloss.core.module import CheckedModule
-from shapeloss.core.tensors import precise
+from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.tensors import to_float32
 from shapeloss.losses.shape import ShapeLoss
-from shapeloss.model.shape_model import ShapeModel
+from shapeloss.shape_model.model import ShapeModel
 
 Labels = tuple[int, ...]
 
@@ -56,7 +56,7 @@ class StockPlusShape(CheckedModule):
         total = self.stock(output, target)
         if not torch.is_grad_enabled():
             return total
-        logits = precise(output if isinstance(output, Tensor) else output[0])
+        logits = to_float32(output if isinstance(output, Tensor) else output[0])
         truth = target if isinstance(target, Tensor) else target[0]
         for labels, criterion in zip(self.structures, self.criteria, strict=True):
             total = total + self.weight * criterion(*self._select(labels, logits, truth))

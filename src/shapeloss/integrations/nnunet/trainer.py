@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from shapeloss.core.extras import needs_extra
-from shapeloss.fitting.fit import fit_shape_model
+from shapeloss._utils.extras import needs_extra
 from shapeloss.integrations.nnunet.loss import Labels, StockPlusShape
 from shapeloss.integrations.nnunet.organs import Organs
-from shapeloss.model.shape_model import ShapeModel
+from shapeloss.shape_model.fit.pipeline import fit_shape_model
+from shapeloss.shape_model.model import ShapeModel
 
 with needs_extra("nnunet"):
     from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer

@@ -1,0 +1,119 @@
+"""Checks on values that never stall an accelerator.
+
+On the CPU a failed check raises at once. Elsewhere, and under `torch.compile`, it turns the result
+into NaN and leaves a record from which `check()` raises the same error later.
+"""
+
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from shapeloss._utils.tensors import is_readable
+
+
+class Problem(IntEnum):
+    """What can be wrong with a value. Zero, in a record, means that nothing was."""
+
+    LABEL = 1
+    PROBABILITY = 2
+    WEIGHT = 3
+    SPACING = 4
+    UNITS = 5
+    MEMBERSHIP = 6
+    NEGATIVE_TERM = 7
+    MASK_AS_SDM = 8
+
+
+_MESSAGES = {
+    Problem.LABEL: (
+        "The target holds the label {value:g}, but the logits allow only 0 to {limit:g}. "
+        "Remap the labels, or pass ignore_index={value:g} to leave those voxels out."
+    ),
+    Problem.PROBABILITY: (
+        "A target shaped like the logits holds probabilities in [0, 1], but this one holds "
+        "{value:g}. Rescale it, or pass ignore_index={value:g} to leave those voxels out."
+    ),
+    Problem.WEIGHT: "Weights must be finite and not negative, but one is {value:g}.",
+    Problem.MEMBERSHIP: (
+        "Expected a mask or probabilities, from 0 to 1, but found {value:g}. Pick one label with "
+        "`labels == k`, turn logits into probabilities, or give several classes as integers."
+    ),
+    Problem.NEGATIVE_TERM: (
+        "Terms must not be negative, or their weights run away, but one is {value:g}. "
+        "Shift it, as in 1 - Dice for -Dice."
+    ),
+    Problem.MASK_AS_SDM: (
+        "A distance map looks like a mask, not like distances, which are negative inside. "
+        "Pass signed_distance(mask, spacing=...), or use ShapeLoss, which takes labels."
+    ),
+    Problem.SPACING: "spacing must be positive and finite, but holds {value:g}.",
+    Problem.UNITS: (
+        "At a spacing of {value:g} the organ is absurdly large or small for a shape model whose "
+        "radius is {limit:g}. Give spacing in the units of the fit (millimetres, not metres?)."
+    ),
+}
+
+
+def error_for(problem: Problem, value: float, limit: float = 0.0) -> ValueError:
+    """The error that describes `problem`."""
+    return ValueError(_MESSAGES[problem].format(value=value, limit=limit))
+
+
+def gate(
+    ok: Tensor, problem: Problem, values: Tensor, record: Tensor | None = None, limit: float = 0.0
+) -> Tensor | float:
+    """Demand that `ok` holds everywhere. Multiply the input by the result: 1, or NaN if it fails.
+
+    Args:
+        ok: Booleans.
+        problem: What it means if one is false.
+        values: Of the same shape, to name an offender.
+        record: Three floats (problem, value, limit) that remember a failure for `check()`.
+        limit: For the message.
+    """
+    if ok.numel() == 0:
+        return 1.0
+    if is_readable(ok):
+        if not ok.all():
+            raise error_for(problem, values[~ok][0].item(), limit)
+        return 1.0
+    passed = ok.all()
+    if record is not None:
+        offender = torch.where(ok, -torch.inf, values.detach()).amax().to(record.dtype)
+        fault = [offender.new_full((), int(problem)), offender, offender.new_full((), limit)]
+        record.copy_(torch.where(passed, record, torch.stack(fault)))
+    return torch.where(passed, 1.0, torch.nan)
+
+
+class ValueChecks:
+    """The checks of one call.
+
+    Args:
+        record: Three floats (problem, value, limit) that remember a failure for later.
+    """
+
+    def __init__(self, record: Tensor | None = None) -> None:
+        self._record = record
+        self._passed: Tensor | None = None
+
+    def require(self, ok: Tensor, problem: Problem, values: Tensor, limit: float = 0.0) -> None:
+        """Demand that `ok` holds everywhere; `values`, of the same shape, names an offender."""
+        if ok.numel() == 0:
+            return
+        if is_readable(ok):
+            if not ok.all():
+                raise error_for(problem, values[~ok][0].item(), limit)
+            return
+        passed = ok.all()
+        self._passed = passed if self._passed is None else self._passed & passed
+        if self._record is not None:
+            offender = torch.where(ok, -torch.inf, values.detach()).amax().to(self._record.dtype)
+            fault = [offender.new_full((), int(problem)), offender, offender.new_full((), limit)]
+            self._record.copy_(torch.where(passed, self._record, torch.stack(fault)))
+
+    def seal(self, result: Tensor) -> Tensor:
+        """Return `result`, or NaN in its shape if a check failed."""
+        if self._passed is None:
+            return result
+        return result * torch.where(self._passed, 1.0, torch.nan).to(result.dtype)

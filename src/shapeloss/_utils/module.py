@@ -1,0 +1,136 @@
+"""The base class of every module in the library."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from shapeloss._utils.checks import Problem, ValueChecks, error_for
+
+
+class Module(nn.Module):
+    """A module that keeps its state to itself, and reports the bad input that it has met.
+
+    Its state is no buffer, since DDP overwrites buffers with rank 0's, and FSDP casts them to half
+    precision. It moves with the module and is saved in the `state_dict`, as a buffer would be.
+    """
+
+    _fault: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._state: dict[str, bool] = {}
+        self.register_state("_fault", torch.zeros(3, dtype=torch.float32), saved=False)
+
+    def register_state(self, name: str, tensor: Tensor, *, saved: bool = True) -> None:
+        """Keep `tensor` as the attribute `name`."""
+        self._state[name] = saved
+        setattr(self, name, tensor)
+
+    def check(self) -> None:
+        """Raise the `ValueError` behind a NaN result, if bad input caused one since the last check.
+
+        Needed only on an accelerator or under `torch.compile`; otherwise bad input raises at once.
+        It waits for the device, so call it once an epoch, or on seeing a NaN.
+        """
+        records = [module._fault for module in self.modules() if isinstance(module, Module)]
+        faults = [record.tolist() for record in records]
+        for record in records:
+            record.zero_()
+        for problem, value, limit in faults:
+            if problem:
+                raise error_for(Problem(int(problem)), value, limit)
+
+    def follow(self, like: Tensor) -> None:
+        """Move to the device of `like`."""
+        if self._fault.device == like.device:
+            return
+        if torch.compiler.is_compiling():  # Module.to cannot be traced
+            for module in self.modules():
+                buffers = [name for name, _ in module.named_buffers(recurse=False)]
+                for name in (*buffers, *getattr(module, "_state", ())):
+                    setattr(module, name, getattr(module, name).to(like.device))
+        else:
+            with torch.inference_mode(False):  # an inference tensor could never train again
+                self.to(like.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keep_precision(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            narrowed = converted.is_floating_point() and converted.element_size() < 4
+            return tensor.to(converted.device) if narrowed else converted
+
+        for name in self._state:
+            setattr(self, name, keep_precision(getattr(self, name)))
+        return super()._apply(keep_precision, recurse)
+
+    def _saved_state(self, prefix: str) -> dict[str, Tensor]:
+        return {prefix + name: getattr(self, name) for name, saved in self._state.items() if saved}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update(self._saved_state(prefix))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        *_, missing, _, errors = arguments
+        for key, tensor in self._saved_state(prefix).items():
+            stored = state_dict.pop(key, None)
+            if stored is None:
+                missing.append(key)
+            elif stored.shape != tensor.shape:
+                errors.append(f"{key} has the shape {stored.shape}, but needs {tensor.shape}.")
+            else:
+                tensor.copy_(stored)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class CheckedModule(nn.Module):
+    """A module that follows its input's device, keeps its precision and reports bad values."""
+
+    _fault: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("_fault", torch.zeros(3), persistent=False)
+
+    def check(self) -> None:
+        """Raise the `ValueError` behind a NaN result, if bad input caused one since the last check.
+
+        Needed only on an accelerator or under `torch.compile`; otherwise bad input raises at once.
+        It waits for the device, so call it once an epoch, or on seeing a NaN.
+        """
+        records = self._records()
+        faults = [record.tolist() for record in records]
+        for record in records:
+            record.zero_()
+        for problem, value, limit in faults:
+            if problem:
+                raise error_for(Problem(int(problem)), value, limit)
+
+    def _records(self) -> list[Tensor]:
+        return [module._fault for module in self.modules() if isinstance(module, CheckedModule)]
+
+    def _begin(self, like: Tensor) -> ValueChecks:
+        """Start a call: move to the device of `like`, and open the call's checks."""
+        # A loss shares its shape model, which may have followed other input since the last call.
+        if any(record.device != like.device for record in self._records()):
+            self._move(like.device)
+        return ValueChecks(self._fault)
+
+    def _move(self, device: torch.device) -> None:
+        if torch.compiler.is_compiling():  # Module.to cannot be traced
+            for module in self.modules():
+                for name, buffer in list(module.named_buffers(recurse=False)):
+                    setattr(module, name, buffer.to(device))
+        else:
+            with torch.inference_mode(False):  # an inference tensor could never train again
+                self.to(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keep_precision(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            narrowed = converted.is_floating_point() and converted.element_size() < 4
+            return tensor.to(converted.device) if narrowed else converted
+
+        return super()._apply(keep_precision, recurse)

@@ -1,0 +1,1 @@
+"""What wraps a network, or its outputs."""

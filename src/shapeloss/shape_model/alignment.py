@@ -1,0 +1,115 @@
+"""The spatial transformer (STN): from a signed distance map to its pose."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shapeloss.geometry.moments import Moments, measure_moments, rotation_between
+from shapeloss.geometry.pose import Pose, pose_from_parameters
+from shapeloss.geometry.rotation import rotation_matrix
+from shapeloss.shape_model.frame import Frame
+from shapeloss.shape_model.orientation import OrientationSearch
+from shapeloss.shape_model.pose_network import PoseNetwork
+
+_NETWORK_PASSES = 2
+
+
+class Placement(NamedTuple):
+    """A pose, and how it was found.
+
+    Attributes:
+        pose: The result.
+        moments: The moments that it started from.
+        rotation: The rotation `(B, D, D)` before the network's correction.
+        overlap: The share `(B,)` of the reference that the organ covered then. It is low for an
+            organ in pieces, or for two.
+    """
+
+    pose: Pose
+    moments: Moments
+    rotation: Tensor
+    overlap: Tensor
+
+
+class SpatialTransformer(nn.Module):
+    """Finds a pose from moments, which a frozen `PoseNetwork`, if there is one, then corrects.
+
+    Args:
+        frame: The model's frame.
+        reference: The map `frame.shape` that all others are registered to.
+        network: The localisation network.
+        origin: For data that is aligned already, the frame's fixed place `(D,)` in every image.
+    """
+
+    reference: Tensor
+    origin: Tensor | None
+
+    def __init__(
+        self,
+        frame: Frame,
+        reference: Tensor,
+        *,
+        network: PoseNetwork | None = None,
+        origin: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.frame = frame
+        self.network = network
+        self.search = OrientationSearch(frame, reference) if origin is None else None
+        self.register_buffer("reference", reference)
+        self.register_buffer("origin", origin)
+
+    @property
+    def method(self) -> str:
+        """`"stn"`, `"moments"` or `"none"`."""
+        if self.origin is not None:
+            return "none"
+        return "moments" if self.network is None else "stn"
+
+    def forward(
+        self,
+        sdm: Tensor,
+        spacing: Tensor,
+        *,
+        moments: Moments | None = None,
+        like: Placement | None = None,
+    ) -> Placement:
+        """Place `sdm` `(B, 1, *S)`.
+
+        Args:
+            sdm: The maps.
+            spacing: `(B, D)`.
+            moments: Their moments, if known.
+            like: The target's placement. Keeping its flip and mirror makes the pose a continuous
+                function of `sdm`; without it, the best fit chooses.
+        """
+        if moments is None:
+            moments = measure_moments(torch.sigmoid(sdm * (-4 / self.frame.step)), spacing)
+        if self.search is None:
+            return self._fixed(moments)
+        if like is None:
+            rotation, overlap = self.search(sdm, spacing, moments)
+        else:
+            turn = rotation_between(like.moments.covariance, moments.covariance)
+            rotation, overlap = rotation_matrix(turn) @ like.rotation, like.overlap
+        pose = Pose(rotation, moments.centroid, moments.radius / self.frame.radius)
+        if self.network is not None:
+            for _ in range(_NETWORK_PASSES):
+                pose = pose.compose(self.correction(sdm, spacing, pose))
+        return Placement(pose, moments, rotation, overlap)
+
+    def correction(self, sdm: Tensor, spacing: Tensor | float, pose: Pose) -> Pose:
+        """What the network would compose `pose` with, to bring `sdm` onto the reference."""
+        assert self.network is not None
+        frame = self.frame
+        view = frame.align(sdm, spacing, pose, frame.coarse_grid) / frame.truncation
+        reference = frame.coarsen(self.reference).to(view.dtype) / frame.truncation
+        return pose_from_parameters(self.network(view, reference), frame.radius)
+
+    def _fixed(self, moments: Moments) -> Placement:
+        assert self.origin is not None
+        ones = torch.ones_like(moments.volume)
+        rotation = torch.diag_embed(torch.ones_like(moments.centroid))
+        pose = Pose(rotation, ones[:, None] * self.origin.to(ones.dtype), ones)
+        return Placement(pose, moments, rotation, ones)

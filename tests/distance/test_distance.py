@@ -1,0 +1,208 @@
+"""Every backend of the distance transform against brute force."""
+
+import itertools
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from shapeloss.distance import distance_map, portable, signed_distance
+
+
+def brute_force(mask, spacing, truncate=None):
+    """The definition, for one mask: each voxel against each voxel of the other class."""
+    limit = np.linalg.norm(spacing * mask.shape) if truncate is None else truncate
+    result = np.empty(mask.shape)
+    for side, sign in ((mask, -1), (~mask, 1)):
+        gaps = np.abs(np.argwhere(side)[:, None] - np.argwhere(~side)) - 0.5
+        distances = np.linalg.norm(gaps.clip(min=0) * spacing, axis=-1)
+        result[side] = sign * distances.min(axis=1, initial=limit)
+    return result
+
+
+def on_a_finer_grid(mask, spacing):
+    """For larger masks: the nearest point of a surface is a node of a grid twice as fine."""
+    nodes = np.zeros([2 * size + 1 for size in mask.shape], bool)
+    centres = (slice(1, None, 2),) * mask.ndim
+    distances = []
+    for side in (mask, ~mask):
+        nodes[centres] = side
+        solid = ndimage.maximum_filter(nodes, size=3)
+        distances.append(ndimage.distance_transform_edt(~solid, sampling=spacing / 2)[centres])
+    return distances[0] - distances[1]
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    """The Triton backend, in a process of its own: Triton picks its interpreter on import."""
+    pytest.importorskip("triton")
+    from shapeloss.distance.gpu import triton_distance
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            pool.submit(int).result()
+        yield lambda mask, spacing, truncate: pool.submit(
+            triton_distance, mask.cpu(), spacing.cpu(), truncate
+        ).result()
+
+
+@pytest.fixture(params=["native", "portable", "interpreted"])
+def transform(request, device):
+    """A backend, from and to NumPy. The native one is numba on the CPU, and Triton on CUDA."""
+    backends = {"native": distance_map, "portable": portable.portable_distance}
+    backend = backends.get(request.param) or request.getfixturevalue(request.param)
+
+    def run(masks, spacing, truncate=None):
+        steps = torch.tensor(spacing, dtype=torch.float32).expand(len(masks), -1).contiguous()
+        sdm = backend(torch.tensor(masks, device=device), steps.to(device), truncate)
+        assert sdm.dtype == torch.float32
+        return sdm.cpu().numpy()
+
+    return run
+
+
+def assert_exact(transform, masks, spacing, truncate=None):
+    sdm = transform(masks, spacing, truncate)
+    steps = np.broadcast_to(spacing, (len(masks), masks.ndim - 2))
+    for index in np.ndindex(masks.shape[:2]):
+        expected = brute_force(masks[index], steps[index[0]], truncate)
+        np.testing.assert_allclose(sdm[index], expected, rtol=1e-6)
+
+
+def test_distances_run_to_the_surface_and_not_to_the_border(transform):
+    sdm = transform(np.array([[[0, 0, 1, 1, 1]]], bool), [2.0])
+    assert sdm.tolist() == [[[3, 1, -1, -3, -5]]]
+
+
+def test_the_negative_part_is_the_mask_at_a_spacing_below_one(transform):
+    mask = np.array([[[[0, 0, 1, 1, 1, 0, 0]]]], bool)
+    np.testing.assert_array_equal(transform(mask, [0.5, 0.5]) < 0, mask)
+
+
+@pytest.mark.parametrize("truncate", [None, 0.9])
+def test_every_3_by_3_mask(transform, truncate):
+    masks = np.array(list(itertools.product([False, True], repeat=9))).reshape(-1, 1, 3, 3)
+    assert_exact(transform, masks, [0.7, 1.3], truncate)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1,), (1, 1), (1, 9), (9, 1), (1, 1, 1), (1, 5, 6), (5, 1, 6), (5, 6, 1), (1, 7, 1)]
+)
+def test_axes_of_length_one(transform, shape):
+    masks = np.random.default_rng(0).random((2, 2, *shape)) < 0.3
+    assert_exact(transform, masks, [1.5, 0.6, 2.0][: len(shape)])
+
+
+@pytest.mark.parametrize("shape", [(3, 1025), (1025, 3)])
+def test_long_thin_images(transform, shape):
+    masks = np.random.default_rng(0).random((1, 1, *shape)) < 0.05
+    assert_exact(transform, masks, [1.0, 0.8], 3.0)
+
+
+@pytest.mark.parametrize("size", [7, 8, 9, 15, 16, 17, 127, 128, 129])
+def test_each_side_of_a_tile_size(transform, size):
+    for shape in [(2, size), (size, 2)]:
+        masks = np.random.default_rng(size).random((1, 1, *shape)) < 0.04
+        masks[..., -1, -1] = True
+        assert_exact(transform, masks, [1.1, 0.9], None if size < 100 else 4.0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_batches_with_a_spacing_per_sample(transform, seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.permutation([[35, 19], [21, 6, 5]][seed % 2])
+    density = np.reshape([0.004, 0.1, 0.5, 0.99], (2, 2, *[1] * len(shape)))
+    masks = rng.random((2, 2, *shape)) < density
+    assert_exact(
+        transform, masks, rng.uniform(0.3, 5, (2, len(shape))), [None, 2.5, 20.0][seed % 3]
+    )
+
+
+@pytest.mark.parametrize(("truncate", "expected"), [(None, 13.0), (2.7, 2.7), (1e3, 1e3)])
+def test_empty_and_full_masks_give_a_constant(transform, truncate, expected):
+    masks = np.stack([np.zeros((1, 3, 2, 4), bool), np.ones((1, 3, 2, 4), bool)])
+    sdm = transform(masks, [1.0, 2.0, 3.0], truncate)
+    assert (sdm[0] == np.float32(expected)).all()
+    assert (sdm[1] == -np.float32(expected)).all()
+
+
+def test_a_ball_enlarged_twice_is_twice_as_deep(transform):
+    radii = np.linalg.norm(np.indices((19, 19, 19)) - 9, axis=0)
+    sdm = transform(np.stack([radii <= 4, radii / 2 <= 4])[None], [1.0] * 3)
+    # A voxel's corner lies half a diagonal from its centre.
+    np.testing.assert_allclose(sdm[0, :, 9, 9, 9], [-4, -8], atol=3**0.5 / 2)
+
+
+def test_the_portable_path_is_exact_across_its_tiles(monkeypatch, device):
+    monkeypatch.setattr(portable, "TILE", 40)
+    mask, spacing = np.random.default_rng(0).random((4, 13, 5)) < 0.05, np.array([2.0, 0.5, 1.0])
+    sdm = portable.portable_distance(
+        torch.tensor(mask, device=device)[None, None],
+        torch.tensor(spacing[None], dtype=torch.float32, device=device),
+        None,
+    )
+    np.testing.assert_allclose(sdm[0, 0].cpu(), brute_force(mask, spacing), rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(3, 1025), (1025, 3)])
+def test_long_thin_images_without_truncation(shape, device):
+    mask, spacing = np.random.default_rng(0).random(shape) < 0.002, np.array([1.0, 0.8])
+    sdm = signed_distance(torch.tensor(mask, device=device)[None, None], spacing=spacing)
+    np.testing.assert_allclose(sdm[0, 0].cpu(), brute_force(mask, spacing), rtol=1e-6)
+
+
+def test_the_two_oracles_agree():
+    mask, spacing = np.random.default_rng(0).random((7, 9, 8)) < 0.03, np.array([3.0, 0.7, 1.0])
+    np.testing.assert_allclose(on_a_finer_grid(mask, spacing), brute_force(mask, spacing))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_blobs_far_from_the_border(seed, device):
+    """Large enough for the CPU kernel's bounding box, band and bisection to matter."""
+    rng = np.random.default_rng(seed)
+    shape = rng.integers(60, 200, 2) if seed % 3 else rng.permutation([70, 40, 20])
+    field = ndimage.gaussian_filter(rng.normal(size=shape // 2), rng.uniform(1, 8))
+    before = rng.integers(0, shape - field.shape + 1)
+    margins = np.stack([before, shape - field.shape - before], axis=1)
+    mask = np.pad(field > np.quantile(field, rng.uniform(0.2, 0.98)), margins)
+    mask, spacing = mask ^ (seed % 4 == 0), rng.uniform(0.4, 3, len(shape))
+    expected = on_a_finer_grid(mask, spacing)
+    for truncate in (None, 0.1, 4.0, 30.0):
+        sdm = signed_distance(
+            torch.tensor(mask, device=device)[None, None], spacing=spacing, truncate=truncate
+        )
+        limit = truncate or np.inf
+        np.testing.assert_allclose(sdm[0, 0].cpu(), expected.clip(-limit, limit), rtol=1e-6)
+
+
+@pytest.mark.parametrize("truncate", [None, 0.4 * 2000])
+def test_neighbouring_lines_whose_nearest_voxels_lie_far_apart(device, truncate):
+    """The CPU kernel gives up its bisection here, and builds envelopes."""
+    rng = np.random.default_rng(0)
+    mask, spacing = np.zeros((4000, 18), bool), np.array([0.4, 900.0])
+    mask[rng.integers(0, 4000, 40), rng.integers(0, 18, 40)] = True
+    masks = torch.tensor(np.stack([mask, ~mask]), device=device)[None]
+    sdm = signed_distance(masks, spacing=spacing, truncate=truncate)[0].cpu()
+    expected = brute_force(mask, spacing, truncate)
+    np.testing.assert_allclose(sdm, [expected, -expected], rtol=1e-6)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(("first", "last"), list(itertools.product([True, False], repeat=2)))
+def test_the_triton_kernel_compiles_without_a_card(capability, first, last):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from shapeloss.distance.gpu import TILE_LINES, TILE_ROWS, relax
+
+    types = ["*u8" if first else "*fp32", *["*fp32"] * 3, *["i32"] * 4, *["constexpr"] * 4]
+    constants = {"FIRST": first, "LAST": last, "ROWS": TILE_ROWS, "LINES": TILE_LINES}
+    signature = dict(zip(relax.arg_names, types, strict=True))
+    source = triton.compiler.ASTSource(relax, signature, constants)
+    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    assert f".target sm_{capability}" in compiled.asm["ptx"]
+    assert compiled.asm["cubin"]
