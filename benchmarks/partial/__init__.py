@@ -1,0 +1,1 @@
+"""Training on partial labels, and completing them: the shape model against its peers."""
