@@ -68,11 +68,11 @@ def test_a_failure_is_one_line_and_loses_nothing(shapeloss, options, cause):
 
 @pytest.mark.parametrize("suffix", [".nii", ".nii.gz", ".nrrd", ".png", ".tif"])
 @pytest.mark.parametrize("kept", [0.05, 0.8])
-def test_a_truncated_file_is_named_in_one_line(shapeloss, suffix, kept):
+def test_a_truncated_file_is_named_and_costs_no_other(shapeloss, suffix, kept):
     path = Path(f"masks/broken{suffix}")
     sitk.WriteImage(sitk.GetImageFromArray(np.uint8(kidney(2, 0).mask)), path)
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
-    assert f"{path.name}: it is truncated" in shapeloss(*FIT, fails=True)
+    assert f"{path.name}: it is truncated" in shapeloss(*FIT, "--spacing", 1)
 
 
 def test_an_interrupted_save_keeps_the_earlier_model(shapeloss, monkeypatch):

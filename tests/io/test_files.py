@@ -55,10 +55,10 @@ def test_missing_and_unknown_files(tmp_path):
 
 def test_a_folder_lists_only_its_masks(tmp_path):
     (tmp_path / "old.nii").mkdir()
-    for name in ["._a.nii.gz", ".DS_Store", "dataset.json", "all.tar.gz", "old.nii/d.png"]:
+    for name in ["._a.nii.gz", ".DS_Store", "dataset.json", "all.tar.gz", "old.nii/d.txt"]:
         (tmp_path / name).touch()
     with pytest.raises(ValueError, match="holds no masks"):
         list_masks(tmp_path)
-    for name in ["c.seg.nrrd", "a.nii.gz", "b.PNG"]:
+    for name in ["old.nii/d.png", "c.seg.nrrd", "a.nii.gz", "b.PNG"]:
         (tmp_path / name).touch()
     assert [path.name for path in list_masks(tmp_path)] == ["a.nii.gz", "b.PNG", "c.seg.nrrd"]

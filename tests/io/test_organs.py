@@ -67,6 +67,32 @@ def test_an_ignore_label_does_not_join_the_organ_unasked(tmp_path):
     assert np.array_equal(read_organ(path, labels=[1]).mask, ball(radius=5))
 
 
+def test_255_alone_is_no_organ_where_other_files_use_it_for_ignoring(tmp_path):
+    save(tmp_path / "a.nii", 255 * ball())
+    save(tmp_path / "b.nii", ball())
+    assert MaskFolder(tmp_path, labels=[1]).names == ["a.nii", "b.nii"]
+    save(tmp_path / "c.nii", np.where(ball(radius=5), 1, 255 * ball()))
+    assert MaskFolder(tmp_path, labels=[1]).left_out == {"a.nii": "empty"}
+    assert read_organ(tmp_path / "a.nii", labels=[1]).flaw() == "empty"
+
+
+def test_a_crop_around_two_organs_cuts_neither(tmp_path):
+    pair = np.concatenate([ball(), 2 * ball((10, 15, 17))])[3:39, 5:23, 7:25]
+    path = save(tmp_path / "a.nii", pair)
+    assert [read_organ(path, labels=[label]).flaw() for label in (1, 2)] == [None, None]
+    assert read_organ(save(path, pair[6:]), labels=[1]).flaw() == "cut by the scan's edge"
+
+
+def test_a_broken_file_is_named_and_costs_no_other(tmp_path):
+    (tmp_path / "a.nii").write_bytes(b"half a download")
+    with pytest.raises(ValueError, match=r"a\.nii: it is truncated"):
+        MaskFolder(tmp_path)
+    save(tmp_path / "b.nii", ball())
+    with pytest.warns(UserWarning, match=r"a\.nii: it is truncated"):
+        masks = MaskFolder(tmp_path)
+    assert (masks.names, list(masks.left_out)) == (["b.nii"], ["a.nii"])
+
+
 def test_one_numpy_number_serves_as_the_spacing(tmp_path):
     np.save(tmp_path / "mask.npy", np.eye(3))
     assert read_organ(tmp_path / "mask.npy", spacing=np.float32(0.5)).spacing == (0.5, 0.5)

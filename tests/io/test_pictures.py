@@ -1,16 +1,18 @@
 import struct
 import zlib
+from itertools import product
 
 import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
-from shapeloss.io import read_image, read_mask
+from shapeloss.io import read_image, read_mask, write_mask
 
 RADII = np.hypot(*np.ogrid[-17:23, -20:36])
 DISC = RADII < 14
 CLASSES = DISC.astype(np.uint8) + (RADII < 6)
 WHITE = Image.fromarray(np.uint8(DISC * 255))
+RED = Image.new("RGBA", WHITE.size, "red")
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 56, 3), dtype=np.uint8)
 
 
@@ -32,7 +34,8 @@ PICTURES = {
     "classes as RGB": (Image.fromarray(CLASSES).convert("RGB"), CLASSES),
     "colour palette": (with_palette(CLASSES, [[9, 0, 80], [200, 0, 0], [0, 90, 0]]), CLASSES),
     "grey palette": (with_palette(CLASSES, [[0] * 3, [128] * 3, [255] * 3]), CLASSES),
-    "white first": (with_palette(~DISC, [[255] * 3, [0] * 3]), DISC),
+    "black on white": (with_palette(DISC, [[255] * 3, [0] * 3]), DISC),
+    "black twice": (with_palette(CLASSES, [[0] * 3, [255] * 3, [0] * 3]), CLASSES),
     "white on transparency": (on_transparency(255), DISC),
     "black on transparency": (on_transparency(0), DISC),
     "empty": (Image.new("RGBA", WHITE.size, "black"), np.zeros_like(DISC)),
@@ -47,6 +50,51 @@ def test_a_picture_reads_as_the_labels_it_shows(tmp_path, kind):
         labels, spacing = read_mask(tmp_path / f"mask{suffix}")
         assert np.array_equal(labels, expected)
         assert (labels.dtype, spacing) == (np.uint8, None)
+
+        write_mask(tmp_path / f"copy{suffix}", labels, like=tmp_path / f"mask{suffix}")
+        with Image.open(tmp_path / f"copy{suffix}") as copy:
+            assert copy.mode == picture.mode
+            shown = [Image.alpha_composite(RED, each.convert("RGBA")) for each in (copy, picture)]
+        assert np.array_equal(*shown)
+
+
+def write_png(path, samples, depth, colour_type):
+    """From the specification, since Pillow writes few of these depths."""
+
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    bits = samples[..., None] >> np.arange(depth)[::-1] & 1
+    rows = np.packbits(bits.reshape(len(samples), -1), axis=1)
+    header = struct.pack(">IIBBBBB", *samples.shape[1::-1], depth, colour_type, 0, 0, 0)
+    chunks = [b"IHDR" + header, *[b"PLTE" + bytes(3 * 2**depth)] * (colour_type == 3)]
+    chunks += [b"IDAT" + zlib.compress(np.pad(rows, [(0, 0), (1, 0)]).tobytes()), b"IEND"]
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
+
+
+@pytest.mark.parametrize(
+    ("colour_type", "depth"),
+    [*product([0], [1, 2, 4, 8, 16]), *product([3], [1, 2, 4, 8]), *product([2, 4, 6], [8, 16])],
+)
+def test_a_png_of_any_depth_keeps_its_labels(tmp_path, colour_type, depth):
+    labels = np.int64(CLASSES).clip(0, 2**depth - 1) + 300 * (RADII < 3) * (depth == 16)
+    planes = [labels] * (3 if colour_type in (2, 6) else 1)
+    planes += [np.full_like(labels, 2**depth - 1)] * (colour_type in (4, 6))
+    write_png(tmp_path / "a.png", np.stack(planes, -1), depth, colour_type)
+    assert np.array_equal(read_mask(tmp_path / "a.png")[0], labels)
+    write_mask(tmp_path / "b.png", labels[::-1], like=tmp_path / "a.png")
+    assert np.array_equal(read_mask(tmp_path / "b.png")[0], labels[::-1])
+
+
+@pytest.mark.parametrize("gap", [1, 2])
+@pytest.mark.parametrize("step", [1, 12])
+def test_labels_of_one_pixel_are_no_grey_levels(tmp_path, gap, step):
+    labels = np.uint8(DISC)
+    labels[36, : 20 * gap : gap] = 2 + step * np.arange(20)
+    Image.fromarray(labels).save(tmp_path / "a.png")
+    assert np.array_equal(read_mask(tmp_path / "a.png")[0], labels)
 
 
 def test_a_tiff_stack_is_a_volume(tmp_path):
@@ -92,6 +140,8 @@ def test_a_mask_that_went_through_jpeg_is_refused(tmp_path, quality):
         (Image.fromarray(NOISE).convert("P"), "grey levels"),
         (Image.fromarray(NOISE[..., 0]).filter(ImageFilter.GaussianBlur(1)), "grey levels"),
         (WHITE.resize((90, 70), Image.Resampling.BILINEAR), "grey levels"),
+        (WHITE.resize((31, 23), Image.Resampling.LANCZOS), "grey levels"),
+        (with_palette(~DISC, [[255] * 3, [0] * 3]), "ambiguous"),
         (on_transparency(255, WHITE.filter(ImageFilter.BLUR)), "transparency"),
     ],
 )

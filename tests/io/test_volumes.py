@@ -4,18 +4,20 @@ import re
 import sys
 
 import nibabel as nib
+import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from shapeloss.io import read_image, read_mask
+from shapeloss.io import read_image, read_mask, write_mask
 
 MASK = np.random.default_rng(0).integers(0, 3, (15, 16, 17), dtype=np.uint8)
 SPACING = (0.7, 1.1, 2.5)
 AFFINE = np.diag([*SPACING, 1])
 SUFFIXES = [".nii", ".nii.gz", ".nrrd", ".mha"]
+PAIRS = [".hdr", ".nhdr", ".mhd"]
 
 
 def assert_reads(path, mask=MASK, spacing=SPACING, **options):
@@ -56,9 +58,11 @@ def test_all_48_stored_orientations_agree(tmp_path):
             stored = nib.Nifti1Image(MASK, AFFINE).as_reoriented(np.c_[axes, signs])
             nib.save(stored, tmp_path / "mask.nii")
             assert_reads(tmp_path / "mask.nii")
+            write_mask(tmp_path / "copy.nii", MASK, like=tmp_path / "mask.nii")
+            assert (tmp_path / "copy.nii").read_bytes() == (tmp_path / "mask.nii").read_bytes()
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("suffix", SUFFIXES + PAIRS)
 @pytest.mark.parametrize("code", ["RAS", "LPS", "IPL"])
 def test_formats_agree_for_masks_and_images(tmp_path, suffix, code):
     path = write_itk(tmp_path / f"mask{suffix}", code)
@@ -90,9 +94,94 @@ def test_a_latin_1_name_with_a_mixed_case_suffix(tmp_path):
     assert_reads(write_itk(tmp_path / "mask.nii.gz").rename(tmp_path / "caf\udce9.NII.gz"))
 
 
+def sheared(degrees):
+    return AFFINE + np.tan(np.radians(degrees)) * 2.5 * np.diag([0, 1, 0], 1)
+
+
 def test_sheared_axes_are_refused(tmp_path):
-    nib.save(nib.Nifti1Image(MASK, AFFINE + 0.8 * np.diag([0, 1, 0], 1)), tmp_path / "mask.nii")
-    assert_refused(tmp_path / "mask.nii", "sheared")
+    image = nib.Nifti1Image(MASK, sheared(25))
+    image.set_qform(AFFINE, 1, update_affine=False)
+    nib.save(image, tmp_path / "mask.nii")
+    header = {"space": "RAS", "space directions": sheared(25)[:3, :3].T}
+    nrrd.write(str(tmp_path / "mask.nrrd"), MASK, header)
+    assert_refused(tmp_path / "mask.nii", "sheared by 25°")
+    assert_refused(tmp_path / "mask.nrrd", "sheared by 25°")
+
+
+def test_an_affine_that_is_nearly_square_is_read(tmp_path):
+    tilt = nib.affines.from_matvec(Rotation.from_rotvec([0.3, -0.2, 0.25]).as_matrix())
+    for affine in [sheared(0.02), (tilt @ AFFINE).round(3)]:
+        image = nib.Nifti1Image(MASK, affine)
+        image.header.set_zooms(SPACING)
+        nib.save(image, tmp_path / "mask.nii")
+        assert_reads(tmp_path / "mask.nii")
+
+
+@pytest.mark.parametrize("code", [1, 2, 4])
+def test_the_sform_wins_over_the_qform(tmp_path, code):
+    image = nib.Nifti1Image(MASK, AFFINE)
+    image.set_qform(np.diag([-2, 2, 2, 1]), 1, update_affine=False)
+    image.set_sform(AFFINE, code)
+    nib.save(image, tmp_path / "mask.nii")
+    assert_reads(tmp_path / "mask.nii")
+
+
+def test_nan_is_no_background(tmp_path):
+    nib.save(nib.Nifti1Image(np.where(MASK, MASK, np.nan), AFFINE), tmp_path / "mask.nii")
+    assert_refused(tmp_path / "mask.nii", "NaN")
+
+
+def test_a_wrong_checksum_is_noticed(tmp_path):
+    content = bytearray(gzip.compress(nib.Nifti1Image(MASK, AFFINE).to_bytes(), 0))
+    content[2000] ^= 1
+    (tmp_path / "mask.nii.gz").write_bytes(content)
+    assert_refused(tmp_path / "mask.nii.gz", "damaged")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (nib.MGHImage, "a.mgz"),
+        (nib.MGHImage, "a.mgh"),
+        (nib.Nifti2Image, "a.nii.gz"),
+        (nib.Nifti1Pair, "a.img"),
+        (nib.AnalyzeImage, "a.hdr"),
+    ],
+)
+def test_the_relatives_of_nifti(tmp_path, kind, name):
+    path, copy = tmp_path / name, tmp_path / f"copy_{name}"
+    nib.save(kind(MASK[::-1], AFFINE @ np.diag([-1, 1, 1, 1])), path)  # Analyze runs leftwards
+    assert_reads(path)
+    write_mask(copy, 2 - MASK, like=path)
+    before, after = nib.load(path), nib.load(copy)
+    assert np.array_equal(after.dataobj, 2 - MASK[::-1])
+    assert (type(after), after.header) == (type(before), before.header)
+
+
+@pytest.mark.parametrize(
+    ("header", "spacing"),
+    [
+        ({"space directions": np.diag([700, 1100, 2500]), "space units": ["microns"] * 3}, SPACING),
+        ({"space directions": np.diag([0.07, 0.11, 0.25]), "space units": ["cm"] * 3}, SPACING),
+        ({"space directions": np.eye(3), "space units": ["pixel"] * 3}, None),
+        ({"spacings": [700, 0.11, 2.5], "units": ["um", "cm", "mm"]}, SPACING),
+        ({"spacings": SPACING, "encoding": "bzip2"}, SPACING),
+        ({"encoding": "ascii"}, None),
+    ],
+)
+def test_nrrd_s_units(tmp_path, header, spacing):
+    space = {"space": "left-posterior-superior"} if "space directions" in header else {}
+    nrrd.write(str(tmp_path / "a.nrrd"), MASK[::-1, ::-1].astype(">i2"), header | space)
+    assert_reads(tmp_path / "a.nrrd", spacing=spacing)
+    write_mask(tmp_path / "b.nrrd", MASK, like=tmp_path / "a.nrrd")
+    assert_reads(tmp_path / "b.nrrd", spacing=spacing)
+
+
+def test_a_metaimage_with_no_spacing_has_none(tmp_path):
+    header = b"NDims = 3\nDimSize = 15 16 17\nElementType = MET_SHORT\nElementByteOrderMSB = True\n"
+    voxels = MASK[::-1, ::-1].astype(">i2").tobytes("F")
+    (tmp_path / "a.mha").write_bytes(header + b"ElementDataFile = LOCAL\n" + voxels)
+    assert_reads(tmp_path / "a.mha", spacing=None)
 
 
 @pytest.mark.parametrize("stored", [MASK[..., None], MASK * 1.01 - 0.012, MASK.astype(">i2")])
@@ -165,3 +254,23 @@ def test_layers_that_do_not_overlap_merge(tmp_path, stored, read):
     layers = [MASK == 1, (MASK == 2) * stored]
     path = write_slicer(tmp_path / "a.seg.nrrd", layers, [("a", 0, 1), ("b", 1, stored)])
     assert_reads(path, np.where(MASK == 2, read, MASK))
+
+
+def test_segments_are_written_back_with_their_names(tmp_path):
+    segments = [("écorce", 0, 1), ("tumour", 0, 2), ("whole kidney", 1, 1)]
+    path = write_slicer(tmp_path / "a.seg.nrrd", [MASK, MASK > 0], segments)
+    path.write_bytes(path.read_bytes().replace(b"\n\n", b"\nSegment0_Extent:=1 2 1 2 1 2\n\n", 1))
+    write_mask(tmp_path / "b.seg.nrrd", MASK != 1, like=path, segment="écorce")
+    image = sitk.ReadImage(tmp_path / "b.seg.nrrd")
+    assert np.array_equal(sitk.GetArrayFromImage(image).T, [np.choose(MASK, [1, 0, 2]), MASK > 0])
+    assert image.GetMetaData("Segment0_Name") == "écorce"
+    assert image.GetMetaData("Segment0_Extent") == "0 14 0 15 0 16"
+
+
+def test_merged_segments_go_back_to_their_layers(tmp_path):
+    path = write_slicer(tmp_path / "a.seg.nrrd", [MASK == 1, MASK == 2], [("a", 0, 1), ("b", 1, 1)])
+    write_mask(tmp_path / "b.seg.nrrd", 2 - MASK, like=path)
+    layers = sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "b.seg.nrrd")).T
+    assert np.array_equal(layers, [MASK == 1, MASK == 0])
+    with pytest.raises(ValueError, match="has the label 3"):
+        write_mask(tmp_path / "b.seg.nrrd", MASK + 1, like=path)

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
@@ -102,6 +103,7 @@ def fit(
     paths, torch_device = list_masks(folder), options.read_device(device)
     check_count(len(paths))
     options.check_output(output, ".safetensors", paths)
+    warnings.filterwarnings("ignore", "Files left out")  # they are listed below
     masks = MaskFolder(
         folder,
         labels=options.read_labels(labels),

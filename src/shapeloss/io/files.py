@@ -1,27 +1,23 @@
-"""Choose a reader by a file's name, and put that name in every error."""
+"""Reading and writing one file."""
 
-import errno
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from shapeloss.io.labels import as_labels
-from shapeloss.io.limits import check_size
-from shapeloss.io.pictures import read_grey_picture, read_label_picture
-from shapeloss.io.segments import select_segments
-from shapeloss.io.volumes import VOLUME_READERS, Volume, read_volume
-
-_MASK_SUFFIXES = (*VOLUME_READERS, ".png", ".tif", ".tiff", ".npy")
-_IMAGE_SUFFIXES = (*_MASK_SUFFIXES, ".jpg", ".jpeg")
+from shapeloss._utils.spacing import spacing_tuple
+from shapeloss.io.formats import IMAGE_SUFFIXES, MASK_SUFFIXES, format_of
+from shapeloss.io.label_file import LabelFile, blaming, write_through_draft
+from shapeloss.io.labels import as_labels, white_of
+from shapeloss.io.layers import brightness
+from shapeloss.metrics.masks import Image, as_array, require_one_case
 
 
 def read_mask(
     path: str | os.PathLike[str], *, segment: str | None = None
 ) -> tuple[np.ndarray, tuple[float, ...] | None]:
-    """Read a label file: NIfTI, NRRD, Slicer's `.seg.nrrd`, MHA, PNG, TIFF or `.npy`.
+    """Read a label file: NIfTI, Analyze, MGH, NRRD, MetaImage, PNG, TIFF or `.npy`.
 
     A volume's axes grow towards the patient's right, anterior and superior, however it was stored.
     A single slice has rows, then columns. TIFF stacks and `.npy` files have no orientation, and
@@ -45,10 +41,58 @@ def read_mask(
         ...     read_mask(f"{folder}/mask.npy")
         (array([[0, 1]], dtype=uint8), None)
     """
+    file = LabelFile(Path(path), segment)
+    return (file.labels > 0).view(np.uint8) if white_of(file.labels) else file.labels, file.spacing
+
+
+def write_mask(
+    path: str | os.PathLike[str],
+    labels: Image,
+    *,
+    like: str | os.PathLike[str] | None = None,
+    segment: str | None = None,
+    spacing: Sequence[float] | None = None,
+) -> None:
+    """Write a label file, undoing all that `read_mask` does.
+
+    Args:
+        path: Its name gives the format. An older file is replaced in one step.
+        labels: 2D or 3D whole numbers, with the axes that `read_mask` gives.
+        like: A mask or a scan in the same format. The new file gets its orientation, header and
+            palette, and its number type if the labels fit. If it holds only 0 and 255, and the
+            labels only 0 and 1, then 1 is written as 255.
+        segment: The one segment of `like` that the labels replace. Where another segment of the
+            same layer lies, that one stays.
+        spacing: Without `like`: a voxel's size in millimetres, for the formats that store one.
+
+    Examples:
+        >>> write_mask("first.nii.gz", np.eye(3), spacing=(0.5, 2.0))
+        >>> labels, _ = read_mask("first.nii.gz")
+        >>> write_mask("second.nii.gz", 2 * labels, like="first.nii.gz")
+        >>> labels, spacing = read_mask("second.nii.gz")
+        >>> labels.diagonal().tolist(), spacing
+        ([2, 2, 2], (0.5, 2.0))
+    """
     path = Path(path)
-    with _blaming(path):
-        volume = _read(path, labels=True)
-        return as_labels(select_segments(volume, segment)), volume.spacing
+    with blaming(path, "write"):
+        values = as_array(labels)
+        require_one_case(values)
+        values, writer = as_labels(values), format_of(path, MASK_SUFFIXES)
+        if np.abs(values).max() >= 2**31:
+            raise ValueError("its labels do not fit in 32 bits. Number them from 1.")
+        if (like is None and segment is not None) or (like is not None and spacing is not None):
+            raise ValueError("segment needs like, and spacing is for a file without like.")
+        if like is None:
+            steps = None if spacing is None else spacing_tuple(spacing, values.ndim)
+            values = values if values.dtype == np.uint8 else values.astype(np.int32)
+            write_through_draft(path, lambda draft: writer.create(draft, values, steps))
+            return
+    template = LabelFile(Path(like), segment)
+    stored = template.stored
+    white = None if segment else white_of(stored.layers[0])
+    if white and values.min() >= 0 and values.max() <= 1:
+        values = values.astype(np.uint16) * white
+    template.write(path, values)
 
 
 def read_image(path: str | os.PathLike[str]) -> tuple[np.ndarray, tuple[float, ...] | None]:
@@ -65,69 +109,7 @@ def read_image(path: str | os.PathLike[str]) -> tuple[np.ndarray, tuple[float, .
         ...     read_image(f"{folder}/scan.npy")[0].tolist()
         [[0.5, 255.0]]
     """
-    path = Path(path)
-    with _blaming(path):
-        volume = _read(path, labels=False)
-        return np.array(volume.only_layer(), dtype=np.float32, order="C"), volume.spacing
-
-
-def list_masks(folder: str | os.PathLike[str]) -> list[Path]:
-    """The files in `folder` whose names `read_mask` accepts, sorted.
-
-    Hidden files such as `._scan.nii.gz`, other kinds of file and subfolders are passed over.
-
-    Raises:
-        ValueError: There is no such file in the folder.
-    """
-    paths = [
-        path
-        for path in sorted(Path(folder).iterdir())
-        if _suffix(path) in _MASK_SUFFIXES and not path.name.startswith(".") and not path.is_dir()
-    ]
-    if not paths:
-        raise ValueError(
-            f"{folder} holds no masks: no name in it ends in {', '.join(_MASK_SUFFIXES)}. "
-            "Subfolders are not searched."
-        )
-    return paths
-
-
-def _suffix(path: Path) -> str:
-    return ".nii.gz" if path.name.lower().endswith(".nii.gz") else path.suffix.lower()
-
-
-def _read(path: Path, *, labels: bool) -> Volume:
-    suffix, known = _suffix(path), _MASK_SUFFIXES if labels else _IMAGE_SUFFIXES
-    if suffix not in known:
-        raise ValueError(f"its name ends in none of {', '.join(known)}. Convert it to one of them.")
-    if suffix in VOLUME_READERS:
-        return read_volume(path, suffix)
-    if suffix == ".npy":
-        array, spacing = _map_array(path), None
-    else:
-        array, spacing = read_label_picture(path) if labels else read_grey_picture(path)
-    while array.ndim > 2 and 1 in array.shape:
-        axis = array.shape.index(1)
-        array, spacing = array.squeeze(axis), spacing and spacing[:axis] + spacing[axis + 1 :]
-    if array.ndim not in (2, 3) or array.size == 0 or array.dtype.kind not in "biuf":
-        raise ValueError(f"it holds {array.dtype} of shape {array.shape}, not a 2D or 3D image.")
-    return Volume(array[None], spacing, {})
-
-
-def _map_array(path: Path) -> np.ndarray:
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"it is truncated, damaged or not a plain array ({error}).") from error
-    check_size(array.shape)
-    return array
-
-
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    if not path.exists():
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise ValueError(f"Cannot read {path}: {error}") from error
+    file = LabelFile(Path(path), known=IMAGE_SUFFIXES)
+    with blaming(file.path):
+        image = file.orientation.apply(brightness(file.stored))
+    return np.array(image, dtype=np.float32, order="C"), file.spacing

@@ -1,6 +1,7 @@
 """From label files to one organ each, and from a folder to the masks of a fit."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,9 @@ from tqdm.auto import tqdm
 
 from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.geometry.exposure import is_cut
-from shapeloss.io.files import list_masks, read_mask
+from shapeloss.io.cases import Case, Cases, spacing_of
+from shapeloss.io.label_file import LabelFile
+from shapeloss.io.labels import white_of
 
 EMPTY = "empty"
 CUT = "cut by the scan's edge"
@@ -24,11 +27,13 @@ class Organ(NamedTuple):
         mask: Booleans.
         spacing: The file's own, or else the one given, or else `None`.
         labels: Every positive label in the file, chosen or not.
+        cropped: Whether the file was cropped to the bounding box of all its labels.
     """
 
     mask: np.ndarray
     spacing: tuple[float, ...] | None
     labels: tuple[int, ...]
+    cropped: bool = False
 
     def flaw(self) -> str | None:
         """Why this is no whole organ, if it is not."""
@@ -36,7 +41,7 @@ class Organ(NamedTuple):
             return EMPTY
         spacing = torch.tensor([spacing_tuple(self.spacing, self.mask.ndim)])
         cut = is_cut(torch.from_numpy(self.mask)[None, None], spacing)
-        return CUT if cut and not _is_tight_crop(self.mask) else None
+        return CUT if cut and not self.cropped else None
 
 
 def read_organ(
@@ -50,7 +55,7 @@ def read_organ(
 
     Args:
         path: Any file that `read_mask` reads.
-        labels: The labels that together make the organ; by default all positive ones.
+        labels: The stored labels that together make the organ; by default all positive ones.
         segment: Or the name of a segment of a `.seg.nrrd` file.
         spacing: For a file that stores none: one number for all axes, or one for each.
 
@@ -58,22 +63,34 @@ def read_organ(
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     np.save(f"{folder}/mask.npy", [[0, 1, 2]])
-        ...     read_organ(f"{folder}/mask.npy", labels=[2], spacing=0.5)
-        Organ(mask=array([[False, False,  True]]), spacing=(0.5, 0.5), labels=(1, 2))
+        ...     organ = read_organ(f"{folder}/mask.npy", labels=[2], spacing=0.5)
+        >>> organ.mask, organ.spacing, organ.labels
+        (array([[False, False,  True]]), (0.5, 0.5), (1, 2))
     """
+    _require_one_choice(labels, segment)
+    file = LabelFile(Path(path), segment)
+    # One file cannot tell whether its 255 is white or "ignore", so chosen labels count as stored.
+    white = white_of(file.labels) if labels is None else None
+    values = (file.labels > 0).view(np.uint8) if white else file.labels
+    return organ_of(Case(file, values, spacing_of(file, spacing), white), labels)
+
+
+def organ_of(case: Case, labels: Sequence[int] | None) -> Organ:
+    """The union of some labels, by default of all positive ones."""
+    values = case.labels
+    found = tuple(np.unique(values[values > 0]).tolist())
+    if labels is None and 255 in found:
+        raise ValueError(
+            f"{case.file.path} holds the labels {_listed(found)}, and 255 often marks voxels to "
+            "ignore. Choose the organ's labels."
+        )
+    mask = values > 0 if labels is None else np.isin(values, labels)
+    return Organ(mask, case.spacing, found, case.file.is_tight_crop())
+
+
+def _require_one_choice(labels: Sequence[int] | None, segment: str | None) -> None:
     if labels is not None and segment is not None:
         raise ValueError("Choose the organ by labels or by segment, not by both.")
-    values, stored = read_mask(path, segment=segment)
-    found = tuple(np.unique(values[values > 0]).tolist())
-    if labels is None and 255 in found:  # alone, it would have been read as 1
-        raise ValueError(
-            f"{path} holds the labels {_listed(found)}, and 255 often marks voxels to ignore. "
-            "Choose the organ's labels."
-        )
-    if stored is None and spacing is not None:
-        steps = (spacing,) * values.ndim if np.isscalar(spacing) else spacing
-        stored = spacing_tuple(steps, values.ndim)
-    return Organ(values > 0 if labels is None else np.isin(values, labels), stored, found)
 
 
 class MaskFolder:
@@ -83,6 +100,7 @@ class MaskFolder:
 
     Args:
         folder: Its files are those of `list_masks`.
+        pattern: Tells label files from the scans beside them, as in `list_masks`.
         labels: The labels that together make the organ; by default all positive ones.
         segment: Or the name of a segment in `.seg.nrrd` files.
         spacing: For files that store none: one number for all axes, or one for each.
@@ -90,10 +108,11 @@ class MaskFolder:
         progress: Whether to show a progress bar.
 
     Attributes:
-        names: The kept files' names.
+        names: The kept files' paths from the folder.
         spacings: One for each of them, or `None` if no file has one.
         labels: The labels that make the organ, as far as they occur.
-        left_out: The reason for each of the other files, by name.
+        left_out: The reason for each of the other files, by name. Those that cannot be read
+            also raise one warning.
 
     Examples:
         >>> import tempfile, shapeloss as sl
@@ -112,28 +131,42 @@ class MaskFolder:
         self,
         folder: str | os.PathLike[str],
         *,
+        pattern: str | None = None,
         labels: Sequence[int] | None = None,
         segment: str | None = None,
         spacing: Sequence[float] | float | None = None,
         keep_cut: bool = False,
         progress: bool = True,
     ) -> None:
-        self._folder, self._labels, self._segment = Path(folder), labels, segment
+        _require_one_choice(labels, segment)
+        self._cases = Cases(folder, pattern=pattern, segment=segment, spacing=spacing)
+        self._labels = labels
         self.left_out: dict[str, str] = {}
         kept: dict[str, tuple[float, ...] | None] = {}
         found: set[int] = set()
         examples: dict[int, str] = {}
-        for path in tqdm(list_masks(folder), "Checking files", leave=False, disable=not progress):
-            organ = read_organ(path, labels=labels, segment=segment, spacing=spacing)
+        errors = []
+        for name in tqdm(self._cases.paths, "Checking files", leave=False, disable=not progress):
+            try:
+                case = self._cases.read(name)
+            except (ValueError, FileNotFoundError) as error:
+                errors.append(error)
+                self.left_out[name] = str(error.__cause__ or error).rstrip(".")
+                continue
+            organ = organ_of(case, labels)
             found.update(organ.labels)
-            examples.setdefault(organ.mask.ndim, path.name)
+            examples.setdefault(organ.mask.ndim, name)
             if len(examples) > 1:
                 raise ValueError(f"{examples[2]} is 2D, but {examples[3]} is 3D. Move one away.")
             flaw = organ.flaw()
             if flaw is None or (flaw == CUT and keep_cut):
-                kept[path.name] = organ.spacing
+                kept[name] = organ.spacing
             else:
-                self.left_out[path.name] = flaw
+                self.left_out[name] = flaw
+        if len(errors) == len(self._cases.paths):
+            raise errors[0]
+        if errors:
+            warnings.warn(f"Files left out as unreadable: {len(errors)}. {errors[0]}", stacklevel=2)
         if missing := set(labels or ()) - found:
             raise ValueError(
                 f"No mask in {folder} holds the label {min(missing)}. Their labels: "
@@ -148,13 +181,7 @@ class MaskFolder:
 
     def __iter__(self) -> Iterator[np.ndarray]:
         for name in self.names:
-            yield read_organ(self._folder / name, labels=self._labels, segment=self._segment).mask
-
-
-def _is_tight_crop(mask: np.ndarray) -> bool:
-    """An organ cropped to its bounding box touches every side, but fills little of them."""
-    sides = [mask.take(end, axis) for axis in range(mask.ndim) for end in (0, -1)]
-    return all(side.any() for side in sides) and sum(map(np.mean, sides)) < len(sides) / 2
+            yield organ_of(self._cases.read(name), self._labels).mask
 
 
 def _all_or_none(spacings: dict[str, tuple[float, ...] | None]) -> list[tuple[float, ...]] | None:

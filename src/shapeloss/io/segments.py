@@ -4,47 +4,69 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapeloss.io.volumes import Volume
+from shapeloss.io.stored import Stored
 
 
-class _Segment(NamedTuple):
+class Segment(NamedTuple):
+    """The voxels that hold `value` in the layer `layer`. Read with the others, they get `label`."""
+
     name: str
     layer: int
+    value: int
     label: int
 
-    def mask(self, volume: Volume) -> np.ndarray:
-        if not 0 <= self.layer < len(volume.layers):
-            raise ValueError(f"its segment {self.name!r} lies in a layer that the file lacks.")
-        return volume.layers[self.layer] == self.label
+
+def list_segments(stored: Stored) -> list[Segment]:
+    """The segments that the header names. Any other file has none."""
+    found: list[tuple[str, int, int]] = []
+    while (prefix := f"Segment{len(found)}_") + "Name" in stored.fields:
+        name = stored.fields[prefix + "Name"]
+        layer = int(stored.fields.get(prefix + "Layer", len(found)))
+        if not 0 <= layer < len(stored.layers):
+            raise ValueError(f"its segment {name!r} lies in a layer that the file lacks.")
+        found.append((name, layer, int(stored.fields.get(prefix + "LabelValue", 1))))
+    # Each layer counts its values anew, so two segments may share one.
+    distinct = len({value for *_, value in found}) == len(found)
+    return [Segment(*parts, parts[2] if distinct else n) for n, parts in enumerate(found, 1)]
 
 
-def select_segments(volume: Volume, name: str | None) -> np.ndarray:
-    """One segment as a mask, or all of them as labels."""
-    segments = _list_segments(volume.header)
-    names = ", ".join(repr(segment.name) for segment in segments) or "none"
-    if name is not None:
-        chosen = [segment.mask(volume) for segment in segments if segment.name == name]
-        if not chosen:
-            raise ValueError(f"it has no segment {name!r}. Its named segments: {names}.")
-        return np.logical_or.reduce(chosen)
-    if not segments or len(volume.layers) == 1:
-        return volume.only_layer()
+def choose_segments(stored: Stored, name: str | None) -> list[Segment]:
+    """Those of one name, all as label 1; or else all that have to be merged from several layers."""
+    segments = list_segments(stored)
+    if name is None:
+        return segments if len(stored.layers) > 1 else []
+    chosen = [segment._replace(label=1) for segment in segments if segment.name == name]
+    if not chosen:
+        raise ValueError(f"it has no segment {name!r}. Its named segments: {_names(segments)}.")
+    return chosen
 
-    # Each layer counts its labels anew, so two segments may share one.
-    distinct = len({segment.label for segment in segments}) == len(segments)
-    labels = np.zeros(volume.layers.shape[1:], dtype=np.int32)
-    for number, segment in enumerate(segments, start=1):
-        mask = segment.mask(volume)
-        if labels[mask].any():
-            raise ValueError(f"its segments overlap. Choose one as segment, from {names}.")
-        labels[mask] = segment.label if distinct else number
+
+def merge_segments(stored: Stored, segments: list[Segment]) -> np.ndarray:
+    """The segments as one label map."""
+    labels = np.zeros(stored.layers.shape[1:], np.int32)
+    for segment in segments:
+        mask = stored.layers[segment.layer] == segment.value
+        if not np.isin(labels[mask], (0, segment.label)).all():
+            raise ValueError(
+                f"its segments overlap. Choose one as segment, from {_names(segments)}."
+            )
+        labels[mask] = segment.label
     return labels
 
 
-def _list_segments(header: dict[str, str]) -> list[_Segment]:
-    segments: list[_Segment] = []
-    while (prefix := f"Segment{len(segments)}_") + "Name" in header:
-        layer = int(header.get(prefix + "Layer", len(segments)))
-        label = int(header.get(prefix + "LabelValue", 1))
-        segments.append(_Segment(header[prefix + "Name"], layer, label))
-    return segments
+def spread_segments(stored: Stored, segments: list[Segment], labels: np.ndarray) -> np.ndarray:
+    """The inverse of `merge_segments`. The file's other segments keep all their voxels."""
+    if unknown := set(np.unique(labels).tolist()) - {0, *(segment.label for segment in segments)}:
+        raise ValueError(f"none of the segments {_names(segments)} has the label {min(unknown)}.")
+    layers, changed = stored.layers.copy(), labels != merge_segments(stored, segments)
+    for segment in segments:
+        layer = layers[segment.layer]
+        layer[changed & (layer == segment.value)] = 0
+    for segment in segments:
+        layer = layers[segment.layer]
+        layer[changed & (labels == segment.label) & (layer == 0)] = segment.value
+    return layers
+
+
+def _names(segments: list[Segment]) -> str:
+    return ", ".join(repr(segment.name) for segment in segments) or "none"

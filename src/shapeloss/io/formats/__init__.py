@@ -1,0 +1,36 @@
+"""One module for each format, around that format's own library.
+
+Each has `read(path) -> Stored`, and `create(path, labels, spacing)` for a file with no template.
+"""
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+from shapeloss._utils.extras import needs_extra
+
+_MODULES = {
+    **dict.fromkeys([".nii", ".nii.gz", ".hdr", ".img", ".mgz", ".mgh"], "nifti"),
+    **dict.fromkeys([".nrrd", ".nhdr"], "nrrd"),
+    **dict.fromkeys([".mha", ".mhd"], "metaimage"),
+    **dict.fromkeys([".tif", ".tiff"], "tiff"),
+    **dict.fromkeys([".png", ".jpg", ".jpeg"], "png"),
+    ".npy": "npy",
+}
+IMAGE_SUFFIXES = tuple(_MODULES)
+MASK_SUFFIXES = tuple(suffix for suffix in _MODULES if suffix not in (".jpg", ".jpeg"))
+PAIRED_SUFFIXES = (".hdr", ".img", ".nhdr", ".mhd")
+"""These formats keep the header and the voxels in two files."""
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and whole in the case of `.nii.gz`."""
+    return ".nii.gz" if path.name.lower().endswith(".nii.gz") else path.suffix.lower()
+
+
+def format_of(path: Path, known: tuple[str, ...]) -> ModuleType:
+    """The module for a file, by its name. Only now is its library imported."""
+    if suffix_of(path) not in known:
+        raise ValueError(f"its name ends in none of {', '.join(known)}. Use one of them.")
+    with needs_extra("io"):
+        return importlib.import_module(f"{__name__}.{_MODULES[suffix_of(path)]}")

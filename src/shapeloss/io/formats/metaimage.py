@@ -1,0 +1,72 @@
+"""MetaImage, which is ITK's own format, through SimpleITK."""
+
+import math
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from shapeloss.io.orientation import LPS, new_grid, split_steps
+from shapeloss.io.stored import Stored, check_size, damaged
+
+_LONGEST_HEADER = 2**16
+
+
+def read(path: Path) -> Stored:
+    """The voxels. ITK reports a spacing of 1 for a header that has none, so that is looked up."""
+    reader: Any = sitk.ImageFileReader()
+    reader.SetImageIO("MetaImageIO")
+    reader.SetFileName(_for_itk(path))
+    try:
+        reader.ReadImageInformation()
+        size = reader.GetSize()
+        check_size((*size, reader.GetNumberOfComponents()))
+        if math.prod(size[3:]) > 1:
+            raise ValueError(f"it has the shape {size}, not that of one 2D or 3D image.")
+        image = reader.Execute()
+    except RuntimeError as error:
+        raise damaged("a MetaImage", str(error).splitlines()[-1]) from error
+    with path.open("rb") as file:
+        header = file.read(_LONGEST_HEADER).partition(b"ElementDataFile")[0]
+
+    dims = min(len(size), 3)
+    layers = sitk.GetArrayFromImage(image).reshape(*size[dims - 1 :: -1], -1).T
+    matrix = np.reshape(image.GetDirection(), (len(size),) * 2)[:dims, :dims]
+    return Stored(
+        layers,
+        partial(_save, image, re.search(rb"CompressedData *= *True", header) is not None),
+        image.GetSpacing()[:dims] if re.search(rb"Element(Spacing|Size)", header) else None,
+        split_steps(LPS[:, :dims] @ matrix)[1],
+        LPS[:, :dims] @ image.GetOrigin()[:dims],
+    )
+
+
+def _save(like: Any, compressed: bool, path: Path, layers: np.ndarray) -> None:
+    channels = [len(layers)] * (len(layers) > 1)
+    voxels = layers.T.reshape(*like.GetSize()[::-1], *channels)
+    image: Any = sitk.GetImageFromArray(voxels, isVector=bool(channels))
+    image.CopyInformation(like)
+    for key in like.GetMetaDataKeys():
+        if not key.startswith("ITK_"):  # those are the reader's notes
+            image.SetMetaData(key, like.GetMetaData(key))
+    sitk.WriteImage(image, _for_itk(path), compressed)
+
+
+def create(path: Path, labels: np.ndarray, spacing: tuple[float, ...] | None) -> None:
+    """A new file, with its first voxel at the origin."""
+    voxels, steps = new_grid(labels, spacing or (1.0,) * labels.ndim)
+    lengths, directions = split_steps((LPS @ steps)[: labels.ndim])
+    image: Any = sitk.GetImageFromArray(voxels.T)
+    image.SetSpacing(lengths.tolist())
+    image.SetDirection(directions.ravel().tolist())
+    sitk.WriteImage(image, _for_itk(path), True)
+
+
+def _for_itk(path: Path) -> str:
+    try:
+        return str(path).encode().decode()
+    except UnicodeEncodeError as error:  # ITK would abort the process
+        raise ValueError("its path is not in UTF-8, which ITK needs. Rename it.") from error

@@ -1,0 +1,114 @@
+"""NRRD, with 3D Slicer's segmentations, through pynrrd."""
+
+import gzip
+import itertools
+import re
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import nrrd
+import numpy as np
+
+from shapeloss.io.orientation import LPS, new_grid, split_steps
+from shapeloss.io.stored import Stored, check_size, damaged, millimetres
+
+_SPATIAL_KINDS = ("domain", "space", "none", "???")
+_TO_RAS = {
+    **dict.fromkeys(["right-anterior-superior", "ras"], np.eye(3)),
+    **dict.fromkeys(["left-anterior-superior", "las"], np.diag([-1.0, 1.0, 1.0])),
+}
+_STORAGE_FIELDS = re.compile(r"(type|endian|encoding|data ?file|line ?skip|byte ?skip): ")
+
+
+def read(path: Path) -> Stored:
+    """The voxels. A file that names no space counts in LPS, as it does in ITK and Slicer."""
+    with path.open("rb") as file:
+        # pynrrd would drop the accents from the names of segments, so it is handed text.
+        raw_lines = itertools.takewhile(bytes.strip, file)
+        lines = [line.decode(errors="surrogateescape").rstrip() for line in raw_lines]
+        try:
+            header = nrrd.read_header(lines or [""])
+        except (nrrd.NRRDError, ValueError) as error:
+            raise damaged("a NRRD file", error) from error
+        check_size(header.get("sizes", ()))
+        try:
+            voxels = nrrd.read_data(header, file, str(path))
+        except (nrrd.NRRDError, ValueError, KeyError, zlib.error, OSError) as error:
+            raise damaged("a NRRD file", error) from error
+
+    listed = [axis for axis in range(voxels.ndim) if not _is_spatial(header, axis)]
+    spatial = [axis for axis in range(voxels.ndim) if axis not in listed]
+    if len(spatial) not in (2, 3) or len(listed) > 1:
+        raise ValueError(f"it has the shape {voxels.shape}, not that of one 2D or 3D image.")
+    layers = np.moveaxis(voxels, listed[0], 0) if listed else voxels[None]
+    fields = {key: value for key, value in header.items() if isinstance(value, str)}
+    save = partial(_save, lines, header["encoding"] != "raw", listed)
+    return Stored(layers, save, *_geometry(header, spatial), fields=fields)
+
+
+def _is_spatial(header: dict[str, Any], axis: int) -> bool:
+    if "space directions" in header:
+        return not np.isnan(np.array(_of_axis(header, "space directions", axis), float)).any()
+    return "kinds" not in header or _of_axis(header, "kinds", axis).lower() in _SPATIAL_KINDS
+
+
+def _of_axis(header: dict[str, Any], field: str, axis: int) -> Any:
+    if len(header[field]) != header["dimension"]:
+        raise ValueError(f"its header's {field!r} does not have one entry for each axis.")
+    return header[field][axis]
+
+
+def _geometry(header: dict[str, Any], axes: list[int]) -> tuple[Any, Any, Any]:
+    """The spacing, the directions and the origin, as far as the header gives them."""
+    if "space directions" not in header:
+        if "spacings" not in header:
+            return None, LPS[:, : len(axes)], None
+        steps = np.array([_of_axis(header, "spacings", axis) for axis in axes])
+        units = [_of_axis(header, "units", axis) if "units" in header else "" for axis in axes]
+        spacing = np.abs(steps) * _scales(units)
+        directions = LPS[:, : len(axes)] * np.where(steps < 0, -1, 1)
+        return spacing.tolist() if (spacing > 0).all() else None, directions, None
+
+    origin = header.get("space origin", np.zeros(len(header["space directions"][axes[0]])))
+    vectors = np.array([*(header["space directions"][axis] for axis in axes), origin]).T[:3]
+    scales = _scales(header.get("space units", [""])[:3])
+    known = not np.isnan(scales).any()
+    vectors = _TO_RAS.get(header.get("space", "").lower(), LPS)[:, : len(vectors)] @ (
+        vectors * scales[:, None] if known else vectors
+    )
+    lengths, directions = split_steps(vectors[:, :-1])
+    return lengths.tolist() if known else None, directions, vectors[:, -1]
+
+
+def _scales(units: list[str]) -> np.ndarray:
+    """Millimetres in each unit, or NaN. No unit at all means millimetres."""
+    return np.array([millimetres(unit or "mm") for unit in units], float)
+
+
+def _save(
+    lines: list[str], compressed: bool, listed: list[int], path: Path, layers: np.ndarray
+) -> None:
+    """The header is copied line by line, since pynrrd writes no accents."""
+    voxels = np.moveaxis(layers, 0, listed[0]) if listed else layers[0]
+    # Slicer shows a segment only within its extent, which the new voxels may exceed.
+    extent = " ".join(f"0 {size - 1}" for size in layers.shape[1:])
+    lines = [re.sub(r"^(Segment\d+_Extent:=).*", rf"\g<1>{extent}", line) for line in lines]
+    lines = [line for line in lines if not _STORAGE_FIELDS.match(line)]
+    name = {"float32": "float", "float64": "double"}.get(voxels.dtype.name, voxels.dtype.name)
+    lines += [f"type: {name}", "endian: little", f"encoding: {'gzip' if compressed else 'raw'}"]
+    content = voxels.astype(voxels.dtype.newbyteorder("<")).tobytes("F")
+    content = gzip.compress(content, 6, mtime=0) if compressed else content
+    if path.suffix == ".nhdr":
+        data = path.with_suffix(".raw.gz" if compressed else ".raw")
+        data.write_bytes(content)
+        lines, content = [*lines, f"data file: {data.name}"], b""
+    path.write_bytes("\n".join([*lines, "\n"]).encode(errors="surrogateescape") + content)
+
+
+def create(path: Path, labels: np.ndarray, spacing: tuple[float, ...] | None) -> None:
+    """A new file, with its first voxel at the origin."""
+    voxels, steps = new_grid(labels, spacing or (1.0,) * labels.ndim)
+    space = {"space": "left-posterior-superior"} if labels.ndim == 3 else {"space dimension": 2}
+    nrrd.write(str(path), voxels, space | {"space directions": (LPS @ steps)[: labels.ndim].T})

@@ -1,0 +1,119 @@
+"""An opened label file, which can write other labels in its own likeness."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from shapeloss._utils.files import write_atomically
+from shapeloss.io.cropping import is_tight_crop
+from shapeloss.io.formats import MASK_SUFFIXES, PAIRED_SUFFIXES, format_of, suffix_of
+from shapeloss.io.labels import as_labels, refuse_grey_levels
+from shapeloss.io.layers import merge_layers, spread_layers
+from shapeloss.io.orientation import Orientation
+from shapeloss.io.segments import choose_segments, merge_segments, spread_segments
+from shapeloss.io.stored import Stored
+
+_SAME_FORMAT = {
+    **{".nii.gz": ".nii", ".img": ".hdr", ".mgz": ".mgh"},
+    **{".nhdr": ".nrrd", ".mhd": ".mha", ".tiff": ".tif"},
+}
+
+
+class LabelFile:
+    """A file's labels in the library's axis order, with all that it takes to write them back.
+
+    Attributes:
+        spacing: In millimetres, or `None` if the file has none.
+        oriented: Whether the file says how it lies in the patient.
+    """
+
+    def __init__(
+        self, path: Path, segment: str | None = None, known: tuple[str, ...] = MASK_SUFFIXES
+    ) -> None:
+        self.path = path
+        if not path.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        with blaming(path):
+            self.stored: Stored = format_of(path, known).read(path)
+            layers = self.stored.layers
+            if layers.dtype.kind == "c":
+                raise ValueError("it holds complex numbers. Save their magnitude.")
+            self.orientation = Orientation.of(self.stored)
+            if len(self.shape) not in (2, 3) or not layers.size or layers.dtype.kind not in "biuf":
+                raise ValueError(
+                    f"it holds {layers.dtype} of shape {self.shape}, not a 2D or 3D image."
+                )
+            self._segments = choose_segments(self.stored, segment)
+        self.oriented = self.stored.directions is not None
+        steps = self.stored.spacing
+        # NIfTI keeps spacing in float32: six digits make the formats agree.
+        self.spacing = (
+            tuple(float(f"{steps[a]:.6g}") for a in self.orientation.axes) if steps else None
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `labels`."""
+        return tuple(self.orientation.shape[axis] for axis in self.orientation.axes)
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The labels as they are stored: white is still 255."""
+        with blaming(self.path):
+            stored, segments = self.stored, self._segments
+            values = merge_segments(stored, segments) if segments else merge_layers(stored)
+            labels = as_labels(self.orientation.apply(values))
+            refuse_grey_levels(labels)
+        return labels
+
+    def is_tight_crop(self) -> bool:
+        """Whether the file was cropped to the bounding box of all its labels or segments."""
+        if not self._segments:
+            return is_tight_crop(self.labels)
+        return is_tight_crop(self.orientation.apply(self.stored.layers.max(0)))
+
+    def write(self, path: Path, labels: np.ndarray) -> None:
+        """Write a file in which `labels` stand for this one's, and all else is the same."""
+        with blaming(path, "write"):
+            ours, theirs = suffix_of(self.path), suffix_of(path)
+            if _SAME_FORMAT.get(ours, ours) != _SAME_FORMAT.get(theirs, theirs):
+                raise ValueError(
+                    f"it takes the header of {self.path}, so it must end in {ours} too."
+                )
+            if labels.shape != self.shape:
+                raise ValueError(
+                    f"the labels have the shape {labels.shape}, but {self.path} reads as "
+                    f"{self.shape}. Keep the axes as read_mask gives them."
+                )
+            values = self.orientation.undo(labels)
+            if self._segments:
+                layers = spread_segments(self.stored, self._segments, values)
+            else:
+                layers = spread_layers(self.stored, values)
+            write_through_draft(path, lambda draft: self.stored.save(draft, layers))
+
+
+def write_through_draft(path: Path, write: Callable[[Path], None]) -> None:
+    """Let a library write elsewhere, so that its failure leaves an older file as it was."""
+    suffix = suffix_of(path)
+    with tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder, (path.stem if suffix in PAIRED_SUFFIXES else "labels") + suffix)
+        write(draft)
+        for companion in set(Path(folder).iterdir()) - {draft}:
+            write_atomically(path.with_name(companion.name), companion.read_bytes())
+        write_atomically(path, draft.read_bytes())
+
+
+@contextmanager
+def blaming(path: Path, action: str = "read") -> Iterator[None]:
+    """Put the file's name in every error."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise ValueError(f"Cannot {action} {path}: {error}") from error
