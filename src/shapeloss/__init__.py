@@ -16,6 +16,7 @@ from shapeloss.losses.shape_feature import ShapeFeatureLoss
 from shapeloss.losses.uncertainty import UncertaintyWeighting
 from shapeloss.nn.deep_supervision import DeepSupervision
 from shapeloss.nn.distance_head import TwoHeadedOutput, WithDistanceHead
+from shapeloss.shape_model.fit.label_maps import LabelMap
 from shapeloss.shape_model.fit.pipeline import fit_shape_model
 from shapeloss.shape_model.model import ShapeCode, ShapeModel
 from shapeloss.shape_model.pose_network import PoseNetwork
@@ -29,6 +30,7 @@ __all__ = [
     "DeepSupervision",
     "DiceCrossEntropyLoss",
     "FitSummary",
+    "LabelMap",
     "Pose",
     "PoseNetwork",
     "ShapeCode",

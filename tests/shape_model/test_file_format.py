@@ -50,7 +50,9 @@ def test_the_golden_file_opens_whole(tmp_path):
     assert model.summary.names == tuple(f"kidney {seed}" for seed in range(12))
     model.save(tmp_path / "again")
     torch.testing.assert_close(load_file(tmp_path / "again"), load_file(GOLDEN), rtol=0, atol=0)
-    assert metadata_of(tmp_path / "again") == metadata_of(GOLDEN)
+    again = sl.ShapeModel.load(tmp_path / "again")
+    np.testing.assert_equal(dataclasses.asdict(again.summary), dataclasses.asdict(model.summary))
+    assert (again.frame, again.structures, again.instances) == (model.frame, None, 1)
 
 
 @pytest.mark.parametrize("pose", ["stn", "moments", "none"])
@@ -110,8 +112,8 @@ def test_foreign_and_missing_files_are_named(tmp_path):
 
 
 def test_a_newer_file_asks_for_an_upgrade(tmp_path):
-    save_file({"new": torch.ones(1)}, tmp_path / "model", metadata_of(GOLDEN) | {"version": "2"})
-    with pytest.raises(ValueError, match=r"version 2, newer .* Upgrade"):
+    save_file({"new": torch.ones(1)}, tmp_path / "model", metadata_of(GOLDEN) | {"version": "3"})
+    with pytest.raises(ValueError, match=r"version 3, newer .* Upgrade"):
         sl.ShapeModel.load(tmp_path / "model")
 
 

@@ -200,9 +200,7 @@ def test_balls_fit_although_they_have_no_orientation(dims):
     [
         ({"masks": []}, "at least 2 masks, but got 0"),
         ({"masks": MASKS[:1]}, "at least 2 masks, but got 1"),
-        ({"masks": [*MASKS, 0 * MASKS[0]]}, "Mask 6 is empty"),
-        ({"masks": [MASKS[0], 0 * MASKS[0]], "names": ["a", "b.nii"]}, "Mask b.nii is empty"),
-        ({"masks": [*MASKS, np.ones((0, 4))]}, "Mask 6 is empty"),
+        ({"masks": [MASKS[0], 0 * MASKS[0], np.ones((0, 4))]}, r"got 1.*2 empty.*which labels"),
         ({"masks": [*MASKS, np.where(MASKS[0], 1, np.nan)]}, "Mask 6 holds NaN"),
         ({"masks": [*MASKS, np.ones((3, 3, 3))]}, "Mask 6 is 3D, but the first mask is 2D"),
         ({"masks": [np.ones((2, 3, 3, 3))] * 2}, r"Mask 0 has the shape \(2, 3, 3, 3\)"),
@@ -236,7 +234,7 @@ def test_bad_arguments_are_named(options, message):
 
 
 def test_an_endless_stream_is_refused(monkeypatch):
-    monkeypatch.setattr("shapeloss.shape_model.fit.training_shapes.MAX_MASKS", 8)
+    monkeypatch.setattr("shapeloss.shape_model.fit.label_maps.MAX_MASKS", 8)
     with pytest.raises(ValueError, match="at most 8"):
         fit(itertools.cycle(MASKS))
 

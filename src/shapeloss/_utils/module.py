@@ -109,7 +109,11 @@ class CheckedModule(nn.Module):
                 raise error_for(Problem(int(problem)), value, limit)
 
     def _records(self) -> list[Tensor]:
-        return [module._fault for module in self.modules() if isinstance(module, CheckedModule)]
+        return [
+            module._fault
+            for module in self.modules()
+            if isinstance(module, (CheckedModule, Module))
+        ]
 
     def _begin(self, like: Tensor) -> ValueChecks:
         """Start a call: move to the device of `like`, and open the call's checks."""

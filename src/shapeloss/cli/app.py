@@ -22,7 +22,7 @@ from shapeloss.cli.text import as_csv, as_table, printable
 from shapeloss.demo.experiment import STEPS, run_demo
 from shapeloss.demo.picture import render_picture
 from shapeloss.io import MaskFolder, list_masks, read_organ
-from shapeloss.shape_model.fit.training_shapes import MAX_MASKS, check_count
+from shapeloss.shape_model.fit.label_maps import MAX_MASKS, check_count
 
 _INTERRUPTED = 130  # what typer makes of Ctrl+C
 

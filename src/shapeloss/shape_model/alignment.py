@@ -12,6 +12,7 @@ from shapeloss.shape_model.frame import Frame
 from shapeloss.shape_model.orientation import OrientationSearch
 from shapeloss.shape_model.pose_network import PoseNetwork
 
+# The second pass corrects what the first left, which a third hardly improves on.
 _NETWORK_PASSES = 2
 
 
@@ -37,12 +38,15 @@ class SpatialTransformer(nn.Module):
 
     Args:
         frame: The model's frame.
-        reference: The map `frame.shape` that all others are registered to.
+        reference: The map `frame.shape` that all others are registered to. With several
+            structures, it is that of their union: the minimum of their maps.
+        parts: The reference of each structure, `(C, *frame.shape)`; dropped if `C` is 1.
         network: The localisation network.
         origin: For data that is aligned already, the frame's fixed place `(D,)` in every image.
     """
 
     reference: Tensor
+    parts: Tensor | None
     origin: Tensor | None
 
     def __init__(
@@ -50,14 +54,17 @@ class SpatialTransformer(nn.Module):
         frame: Frame,
         reference: Tensor,
         *,
+        parts: Tensor | None = None,
         network: PoseNetwork | None = None,
         origin: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.frame = frame
         self.network = network
-        self.search = OrientationSearch(frame, reference) if origin is None else None
+        parts = None if parts is None or len(parts) == 1 else parts
+        self.search = OrientationSearch(frame, reference, parts) if origin is None else None
         self.register_buffer("reference", reference)
+        self.register_buffer("parts", parts)
         self.register_buffer("origin", origin)
 
     @property
@@ -75,28 +82,33 @@ class SpatialTransformer(nn.Module):
         moments: Moments | None = None,
         like: Placement | None = None,
     ) -> Placement:
-        """Place `sdm` `(B, 1, *S)`.
+        """Place the maps of organs.
 
         Args:
-            sdm: The maps.
+            sdm: The union's map `(B, 1, *S)`, or one for each structure. The pose is that of the
+                union either way, but structures tell a heart from its flip where the union cannot.
             spacing: `(B, D)`.
             moments: Their moments, if known.
             like: The target's placement. Keeping its flip and mirror makes the pose a continuous
                 function of `sdm`; without it, the best fit chooses.
         """
         if moments is None:
-            moments = measure_moments(torch.sigmoid(sdm * (-4 / self.frame.step)), spacing)
+            occupancy = torch.sigmoid(sdm * (-4 / self.frame.step))
+            if sdm.shape[1] > 1:  # where two structures meet, each holds half of a voxel
+                occupancy = occupancy.sum(1, keepdim=True).clamp(max=1)
+            moments = measure_moments(occupancy, spacing)
         if self.search is None:
             return self._fixed(moments)
         if like is None:
             rotation, overlap = self.search(sdm, spacing, moments)
         else:
-            turn = rotation_between(like.moments.covariance, moments.covariance)
-            rotation, overlap = rotation_matrix(turn) @ like.rotation, like.overlap
+            change = rotation_between(like.moments.covariance, moments.covariance)
+            rotation, overlap = rotation_matrix(change) @ like.rotation, like.overlap
         pose = Pose(rotation, moments.centroid, moments.radius / self.frame.radius)
         if self.network is not None:
+            union = sdm if sdm.shape[1] == 1 else sdm.amin(1, keepdim=True)
             for _ in range(_NETWORK_PASSES):
-                pose = pose.compose(self.correction(sdm, spacing, pose))
+                pose = pose.compose(self.correction(union, spacing, pose))
         return Placement(pose, moments, rotation, overlap)
 
     def correction(self, sdm: Tensor, spacing: Tensor | float, pose: Pose) -> Pose:

@@ -1,13 +1,18 @@
 """The model file: one safetensors file, with its conventions and version in the metadata."""
 
+import hashlib
 import json
+import math
 import os
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import Tensor
 
 from shapeloss._utils.files import write_atomically
 from shapeloss.shape_model.alignment import SpatialTransformer
@@ -17,13 +22,15 @@ from shapeloss.shape_model.pose_network import PoseNetwork
 from shapeloss.shape_model.summary import FitSummary
 
 FORMAT = "shapeloss.ShapeModel"
-VERSION = 1
+VERSION = 2
 CONVENTIONS = (
     "Lengths are physical and axes are in array order. A signed distance is negative inside, and "
     "is measured from a voxel's centre to the surface of the other class's voxels. A pose maps the "
     "model's frame to the image, x = scale * rotation @ u + translation, between grid centres."
 )
-_ARRAYS = [field.name for field in fields(FitSummary) if field.name not in ("spacing", "names")]
+_PER_ORGAN = ("rotations", "translations", "scales", "overlaps", "held_out_dice", "held_out_scores")
+# No distance map or network weight holds this many bytes of zeros in a row. A lost sector does.
+_LOST_BYTES = 256
 
 Parts = tuple[SpatialTransformer, ShapeBasis, FitSummary]
 
@@ -32,18 +39,22 @@ def write_model(path: str | os.PathLike[str], parts: Parts) -> None:
     """Write a model, leaving an existing file intact if anything fails."""
     transformer, basis, summary = parts
     tensors = transformer.state_dict(prefix="transformer.") | basis.state_dict(prefix="basis.")
-    tensors |= {f"summary.{name}": torch.tensor(getattr(summary, name)) for name in _ARRAYS}
+    facts = {}
+    for name, value in vars(summary).items():
+        if isinstance(value, np.ndarray):
+            tensors[f"summary.{name}"] = torch.tensor(value)
+        else:
+            facts[name] = value
+    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
         "conventions": CONVENTIONS,
         "pose": transformer.method,
         "frame": json.dumps(asdict(transformer.frame)),
-        "spacing": json.dumps(summary.spacing),
-        "names": json.dumps(summary.names),
+        "summary": json.dumps(facts),
     }
-    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-    write_atomically(path, save(tensors, metadata))
+    write_atomically(path, save(tensors, metadata | {"sha256": _checksum(metadata, tensors)}))
 
 
 def read_model(path: str | os.PathLike[str]) -> Parts:
@@ -55,6 +66,10 @@ def read_model(path: str | os.PathLike[str]) -> Parts:
             metadata = file.metadata() or {}
             _check_format(path, metadata)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if metadata["version"] == "1":
+            metadata = _from_format_1(metadata, tensors)
+        elif metadata.pop("sha256") != _checksum(metadata, tensors):
+            raise RuntimeError("its checksum does not match")
         parts = _assemble(metadata, tensors)
         _check_parts(parts, tensors)
         return parts
@@ -65,48 +80,79 @@ def read_model(path: str | os.PathLike[str]) -> Parts:
         ) from error
 
 
+def _checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
+    layout = {name: (str(tensor.dtype), tensor.shape) for name, tensor in tensors.items()}
+    digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].numpy().tobytes())
+    return digest.hexdigest()
+
+
 def _check_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise ValueError(
             f"{path} is a safetensors file, but not a shape model. Use one from ShapeModel.save."
         )
-    if metadata["version"] != str(VERSION):
+    if metadata["version"] not in map(str, range(1, VERSION + 1)):
         raise ValueError(
             f"{path} has format version {metadata['version']}, newer than the version {VERSION} "
             "that this shapeloss reads. Upgrade shapeloss."
         )
 
 
-def _check_parts(parts: Parts, tensors: dict[str, torch.Tensor]) -> None:
+def _from_format_1(metadata: dict[str, str], tensors: dict[str, Tensor]) -> dict[str, str]:
+    """Format 1 has no checksum, so look for damage in what every fit guarantees."""
+    modes, rotations = tensors["basis.modes"].flatten(1).double(), tensors["summary.rotations"]
+    lengths = modes.norm(dim=1)
+    if ((lengths - 1).abs() > 1e-4).logical_and(modes.any(1)).any():
+        raise RuntimeError("its modes are not of unit length")
+    positive = [tensors["basis.deviations"], tensors["summary.scales"], rotations.norm(dim=2)]
+    dense = [t for name, t in tensors.items() if name.startswith(("transformer.", "basis.mean"))]
+    if any((t <= 0).any() for t in positive) or any(
+        bytes(_LOST_BYTES) in tensor.numpy().tobytes() for tensor in dense
+    ):
+        raise RuntimeError("part of it is zeroed")
+    facts = {name: json.loads(metadata[name]) for name in ("spacing", "names")}
+    return metadata | {"summary": json.dumps(facts)}
+
+
+def _check_parts(parts: Parts, tensors: dict[str, Tensor]) -> None:
     transformer, basis, summary = parts
-    grid, count = transformer.frame.shape, len(summary.names)
-    if (basis.mean.shape, basis.modes.shape) != (grid, (len(basis.deviations), *grid)):
+    frame, count = transformer.frame, len(summary.names)
+    shape = (len(summary.structures or [None]), *frame.shape)
+    if basis.shape != shape or basis.modes.shape != (len(basis.deviations), *basis.mean.shape):
         raise RuntimeError("its modes do not match its grid")
-    if any(len(getattr(summary, name)) != count for name in _ARRAYS if name != "variance_ratios"):
+    if any(len(getattr(summary, name)) != count for name in _PER_ORGAN):
         raise RuntimeError("its summary does not match its masks")
+    lengths = (frame.step, frame.radius, frame.truncation, *(summary.spacing or ()))
+    if not all(0 < length < math.inf for length in lengths):
+        raise RuntimeError("it holds lengths that are not positive and finite")
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise RuntimeError("it holds values that are not finite")
 
 
-def _assemble(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> Parts:
-    def under(prefix: str) -> dict[str, torch.Tensor]:
+def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor]) -> Parts:
+    def under(prefix: str) -> dict[str, Tensor]:
         return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
-    geometry = json.loads(metadata["frame"])
-    frame = Frame(**geometry | {"shape": tuple(geometry["shape"])})
+    frame = Frame(**_read_fields(metadata["frame"]))
     state = under("transformer.")
     network = None
     if metadata["pose"] == "stn":
         network = PoseNetwork(frame.coarse_grid.shape, torch.Generator())
         network.freeze()
-    transformer = SpatialTransformer(
-        frame, state["reference"], network=network, origin=state.get("origin")
-    )
+    reference, parts, origin = state["reference"], state.get("parts"), state.get("origin")
+    transformer = SpatialTransformer(frame, reference, parts=parts, network=network, origin=origin)
     transformer.load_state_dict(state, assign=True)
-    spacing = json.loads(metadata["spacing"])
-    summary = FitSummary(
-        spacing=None if spacing is None else tuple(spacing),
-        names=tuple(json.loads(metadata["names"])),
-        **{name: tensors[f"summary.{name}"].numpy() for name in _ARRAYS},
-    )
-    return transformer, ShapeBasis(**under("basis.")), summary
+    arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in under("summary.").items()}
+    summary = FitSummary(**_read_fields(metadata["summary"]) | arrays)
+    return transformer, ShapeBasis(**under("basis."), dims=frame.dims), summary
+
+
+def _read_fields(text: str) -> dict[str, Any]:
+    """JSON has lists where the records have tuples."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return {name: frozen(value) for name, value in dict(json.loads(text)).items()}

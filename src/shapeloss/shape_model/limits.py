@@ -6,6 +6,10 @@ import numpy as np
 
 from shapeloss.shape_model.summary import FitSummary
 
+# Pieces and holes below this share of a structure's volume are label noise: most of KiTS's scans
+# have some, and the largest reaches 0.4%.
+NEGLIGIBLE_SHARE = 0.005
+
 
 def spread_of(scales: np.ndarray) -> float:
     """The standard deviation of their logarithms, with a floor since a few masks understate it."""
@@ -30,7 +34,7 @@ class Limits:
 
     @property
     def plausible_scales(self) -> tuple[float, float]:
-        """The range of the fit, widened as far as scaling augmentation goes."""
+        """The range of the fit, widened as far as nnU-Net's scaling augmentation goes."""
         return self.smallest_scale / 1.4, self.largest_scale * 1.4
 
     @classmethod

@@ -1,19 +1,21 @@
 """The statistical shape model that users fit, store and query."""
 
+import copy
+import functools
 import math
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapeloss._utils.checks import Problem, ValueChecks
+from shapeloss._utils.checks import Problem, gate
 from shapeloss._utils.logits import log_odds, read_logits, read_structure, structure_classes
-from shapeloss._utils.module import CheckedModule
-from shapeloss._utils.spacing import Spacing, batch_spacing
+from shapeloss._utils.module import Module
+from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off, to_float32
 from shapeloss.distance import distance_map
 from shapeloss.geometry.pose import Pose
@@ -21,12 +23,16 @@ from shapeloss.geometry.sampling import Grid, per_sample, resample
 from shapeloss.shape_model.alignment import SpatialTransformer
 from shapeloss.shape_model.file_format import read_model, write_model
 from shapeloss.shape_model.frame import Frame
+from shapeloss.shape_model.inputs import read_maps, read_model_spacing, read_pose
 from shapeloss.shape_model.limits import Limits
 from shapeloss.shape_model.matching import match_shape
+from shapeloss.shape_model.neighbours import paint_labels, reconcile
 from shapeloss.shape_model.pca import ShapeBasis
 from shapeloss.shape_model.refinement import DEFAULT_STRENGTH, shift_odds, vote
 from shapeloss.shape_model.scoring import overlap_with_reconstruction, unusualness
+from shapeloss.shape_model.structures import Structures
 from shapeloss.shape_model.summary import FitSummary
+from shapeloss.shape_model.usual_poses import UsualPose, find_usual_poses
 
 # Background around a mask, so that a tight and a loose crop score alike.
 _MARGIN = 4
@@ -44,11 +50,12 @@ class ShapeCode(NamedTuple):
     coefficients: Tensor
 
 
-class ShapeModel(CheckedModule):
+class ShapeModel(Module):
     """A frozen spatial transformer and a PCA of aligned signed distance maps.
 
-    Make one with `fit_shape_model` or `ShapeModel.load`. It has no trainable parameters, and moves
-    to the device of its input. Wherever it takes `spacing`, `None` means the spacing of the fit.
+    Make one with `fit_shape_model` or `ShapeModel.load`. It has no trainable parameters. It
+    computes on the device of its input, and stays where it is. Wherever it takes `spacing`, `None`
+    means `ShapeModel.spacing`.
 
     Attributes:
         transformer: The spatial transformer (STN).
@@ -74,6 +81,7 @@ class ShapeModel(CheckedModule):
         self.basis = basis
         self.summary = summary
         self.limits = Limits.of(summary)
+        self._copies: dict[torch.device, ShapeModel] = {}
 
     @property
     def frame(self) -> Frame:
@@ -86,59 +94,91 @@ class ShapeModel(CheckedModule):
         return len(self.basis.modes)
 
     @property
+    def structures(self) -> Structures | None:
+        """The labels of each structure, or `None` if the model describes the whole foreground."""
+        return self.summary.structures
+
+    @property
+    def instances(self) -> int:
+        """How many organs an image usually has."""
+        return self.summary.instances
+
+    @functools.cached_property
+    def usual_poses(self) -> tuple[UsualPose, ...]:
+        """How the organs lay in the images of the fit: by instance, commonest way first."""
+        return find_usual_poses(self.summary, self.frame.radius)
+
+    @property
+    def spacing(self) -> tuple[float, ...] | None:
+        """The spacing of the fit, or `None` if calls must give their own.
+
+        They must if the masks differed in spacing, or came from files whose voxels are no cubes,
+        since the order of an array's axes then depends on who read the file.
+        """
+        steps, summary = self.summary.spacing, self.summary
+        from_files = summary.spacing_per_mask or summary.axes is not None
+        return None if steps is None or (from_files and max(steps) > 1.01 * min(steps)) else steps
+
+    @property
     def reach(self) -> float:
         """The distance at which an image's SDM may be truncated, for any plausible organ."""
         return self.limits.plausible_scales[1] * self.frame.truncation
 
     def encode(self, sdm: Tensor, *, spacing: Spacing | None = None) -> ShapeCode:
-        """Eq. 3 and 4: the pose and coefficients of signed distance maps `(B, 1, *S)`.
+        """Eq. 3 and 4: the pose and coefficients of signed distance maps `(B, C, *S)`.
 
-        Gradients flow through the pose and the resampling. Of all flips and mirror images, the
-        one that fits the model best is chosen.
+        There is one channel for each structure, and one organ in each sample. Gradients flow
+        through the pose and the resampling. Of all flips and mirror images, the one that fits the
+        model best is chosen.
         """
-        sdm = self.read_map(sdm, "sdm")
-        checks = self._begin(sdm)
+        sdm = read_maps(sdm, "sdm", self.frame.dims, self.basis.shape[0])
+        model, frame = self.on(sdm.device), self.frame
         lowest, highest = sdm.detach().flatten(1).aminmax(dim=1)
-        checks.require((lowest != 0) | (highest == 0), Problem.MASK_AS_SDM, lowest)
+        usable = gate((lowest != 0) | (highest == 0), Problem.MASK_AS_SDM, lowest, model._fault)
         with autocast_off(sdm.device):
-            steps = self.read_spacing(spacing, sdm, checks)
-            pose = self.transformer(sdm, steps).pose
-            coefficients = self.basis.project(self.frame.align(sdm, steps, pose, self.frame.grid))
-        return ShapeCode(Pose(*map(checks.seal, pose)), checks.seal(coefficients))
+            steps = read_model_spacing(model, spacing, sdm, model._fault) * usable
+            pose = model.transformer(sdm, steps).pose
+            return ShapeCode(pose, model.basis.project(frame.align(sdm, steps, pose, frame.grid)))
 
     def decode(
         self, code: ShapeCode, shape: Sequence[int], *, spacing: Spacing | None = None
     ) -> Tensor:
-        """Eq. 1, put back in an image: maps `(B, 1, *shape)` that level off away from the organ."""
-        coefficients = to_float32(code.coefficients)
-        if coefficients.shape[1:] != (self.num_modes,) or len(shape) != self.frame.dims:
+        """Eq. 1, put back in an image: maps `(B, C, *shape)` that level off away from the organ.
+
+        Structures do not overlap unless they share a label, and neighbours meet without a gap.
+        """
+        coefficients, frame = to_float32(code.coefficients), self.frame
+        if coefficients.shape[1:] != (self.num_modes,) or len(shape) != frame.dims:
             raise ValueError(
                 f"This model needs coefficients of shape (B, {self.num_modes}) and an image shape "
-                f"of {self.frame.dims} sizes, not {tuple(coefficients.shape)} and {tuple(shape)}."
+                f"of {frame.dims} sizes, not {tuple(coefficients.shape)} and {tuple(shape)}."
             )
-        checks = self._begin(coefficients)
+        model = self.on(coefficients.device)
         with autocast_off(coefficients.device):
             image = coefficients.new_empty(()).expand(len(coefficients), 1, *shape)
-            grid = Grid(tuple(shape), self.read_spacing(spacing, image, checks))
-            pose = self._read_pose(code.pose, coefficients)
-            sdm = resample(
-                self.basis.reconstruct(coefficients), self.frame.step, pose.inverse(), grid
-            )
-        return checks.seal(sdm * per_sample(pose.scale, sdm))
+            grid = Grid(tuple(shape), read_model_spacing(model, spacing, image, model._fault))
+            pose = read_pose(code.pose, coefficients, frame.dims)
+            sdm = resample(model.basis.reconstruct(coefficients), frame.step, pose.inverse(), grid)
+            return reconcile(sdm, self.summary, frame) * per_sample(pose.scale, sdm)
+
+    def label_map(self, coefficients: Tensor | None = None) -> Tensor:
+        """The labels `(*G,)` on the model's grid of the shape `(K,)`; by default, of the mean."""
+        if coefficients is None:
+            coefficients = torch.zeros_like(self.basis.deviations)
+        sdm = self.on(coefficients.device).basis.reconstruct(to_float32(coefficients)[None])
+        return paint_labels(reconcile(sdm, self.summary, self.frame), self.structures)[0]
 
     def standardize(
         self, image: Tensor, pose: Pose, *, spacing: Spacing | None = None, zoom: int = 1
     ) -> Tensor:
         """Fig. 3: images `(B, C, *S)` on the model's grid, made `zoom` times finer."""
-        image = self.read_map(image, "image", any_channels=True)
+        image, frame = read_maps(image, "image", self.frame.dims), self.frame
         if not isinstance(zoom, int) or zoom < 1:
             raise ValueError(f"zoom must be a whole number from 1 up, but is {zoom!r}.")
-        checks = self._begin(image)
-        shape = tuple((size - 1) * zoom + 1 for size in self.frame.shape)
+        grid = Grid(tuple((size - 1) * zoom + 1 for size in frame.shape), frame.step / zoom)
         with autocast_off(image.device):
-            steps = self.read_spacing(spacing, image, checks)
-            pose = self._read_pose(pose, image)
-            return checks.seal(resample(image, steps, pose, Grid(shape, self.frame.step / zoom)))
+            steps = read_model_spacing(self, spacing, image, self.on(image.device)._fault)
+            return resample(image, steps, read_pose(pose, image, frame.dims), grid)
 
     @torch.no_grad()
     def refine(
@@ -169,15 +209,15 @@ class ShapeModel(CheckedModule):
         if not strength >= 0:
             raise ValueError(f"strength must be 0 or more, but is {strength}.")
         classes = structure_classes(None if labels is None else read_structure(labels), logits)
-        checks = self._begin(logits)
+        self = self.on(logits.device)
         if logits.numel() == 0:
             return logits
         if strength == math.inf:
             logits = logits.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
         with autocast_off(logits.device):
             odds = log_odds(logits, classes)
-            match = self.match(odds, self.read_spacing(spacing, logits, checks))
-            return checks.seal(shift_odds(logits, classes, vote(odds, match, strength)))
+            match = self.match(odds, read_model_spacing(self, spacing, logits))
+            return shift_odds(logits, classes, vote(odds, match, strength))
 
     def match(self, odds: Tensor, spacing: Tensor) -> Tensor:
         """`match_shape` of log-odds `(B, 1, *S)` at a spacing `(B, D)`, both checked already."""
@@ -191,22 +231,22 @@ class ShapeModel(CheckedModule):
         above one half, are inside.
         """
         inside = self.read_map(mask, "mask") > 0.5
-        checks = self._begin(inside)
+        self = self.on(inside.device)
         with autocast_off(inside.device):
-            steps = self.read_spacing(spacing, inside, checks)
+            steps = read_model_spacing(self, spacing, inside)
             inside = F.pad(inside, [_MARGIN] * 2 * self.frame.dims)
             sdm = distance_map(inside, steps, None)
             pose, moments, *_ = self.transformer(sdm, steps)
             aligned = self.frame.align(sdm, steps, pose, self.frame.grid)
             volume = moments.volume / pose.scale**self.frame.dims
             score = unusualness(
-                overlap_with_reconstruction(self.frame, self.basis, aligned, volume),
+                overlap_with_reconstruction(self.frame, self.basis, aligned, volume[:, None])[:, 0],
                 self.basis.project(aligned) / self.basis.deviations,
                 moments.radius / self.frame.radius,
                 typical_dice=float(np.median(self.summary.held_out_dice)),
                 scale_spread=self.limits.scale_spread,
             )
-        return checks.seal(torch.where(inside.flatten(1).any(1), score, math.inf))
+        return torch.where(inside.flatten(1).any(1), score, math.inf)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An existing file survives a failure."""
@@ -217,42 +257,39 @@ class ShapeModel(CheckedModule):
         """Read a model onto the CPU. No code in the file is run."""
         return cls(*read_model(path))
 
+    def on(self, device: torch.device) -> "ShapeModel":
+        """This model if it is on `device`, and otherwise a copy there that it keeps to itself."""
+        if self._fault.device == device:
+            return self
+        if device not in self._copies:
+            with torch.inference_mode(False):  # an inference tensor could never train again
+                moved: dict[int, Any] = {id(tensor): tensor.to(device) for tensor in self.buffers()}
+                moved[id(self._fault)] = self._fault.new_zeros(3, device=device)
+                moved[id(self.summary)] = self.summary
+                self._copies[device] = copy.deepcopy(self, memo=moved)
+        return self._copies[device]
+
+    def check(self) -> None:
+        for other in self._copies.values():
+            other.check()
+        super().check()
+
     def read_map(self, image: Tensor, name: str, *, any_channels: bool = False) -> Tensor:
-        """Check that the argument `name` is a batch that fits this model; return floats."""
-        dims = self.frame.dims
-        if not isinstance(image, Tensor):
-            raise TypeError(
-                f"{name} must be a tensor, but is a {type(image).__name__}. "
-                f"For one array, pass torch.as_tensor({name})[None, None]."
-            )
-        if image.ndim != dims + 2 or not (any_channels or image.shape[1] == 1):
-            raise ValueError(
-                f"This is a {dims}D model, so {name} must have the shape "
-                f"(B, {'C' if any_channels else 1}, *S) with {dims} spatial axes, "
-                f"but has {tuple(image.shape)}."
-            )
-        return to_float32(image)
+        return read_maps(image, name, self.frame.dims, None if any_channels else 1)
 
-    def read_spacing(self, spacing: Spacing | None, like: Tensor, checks: ValueChecks) -> Tensor:
-        """Return the spacing `(B, D)` of the images `like`, unless it is in the wrong units."""
-        if spacing is None:
-            spacing = self.summary.spacing
-        if spacing is None:
-            raise ValueError("The model's masks differed in spacing, so pass spacing= explicitly.")
-        steps = batch_spacing(spacing, like, checks)
-        radius, finest = self.frame.radius, steps.amin(1)
-        view = torch.stack([steps[:, axis] * n for axis, n in enumerate(like.shape[2:])]).amax(0)
-        sees_a_part = view > radius * self.limits.smallest_scale / 4
-        resolves_it = finest < radius * self.limits.largest_scale * 2
-        checks.require(sees_a_part & resolves_it, Problem.UNITS, finest, radius)
-        return steps
+    def read_spacing(self, spacing: Spacing | None, like: Tensor, checks: Any) -> Tensor:
+        return read_model_spacing(self, spacing, like, checks._record)
 
-    def _read_pose(self, pose: Pose, like: Tensor) -> Pose:
-        batch, dims = len(like), self.frame.dims
-        expected = [(batch, dims, dims), (batch, dims), (batch,)]
-        if (found := [tuple(part.shape) for part in pose]) != expected:
-            raise ValueError(f"The pose's parts must have the shapes {expected}, but have {found}.")
-        return Pose(*(part.to(like) for part in pose))
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_copies": {}}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._copies.clear()
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._copies.clear()
+        super()._load_from_state_dict(*arguments)
 
     def extra_repr(self) -> str:
         return (

@@ -7,30 +7,32 @@ class ShapeBasis(nn.Module):
     """The mean shape and its modes of variation.
 
     Args:
-        mean: The mean aligned map, `(*G,)`.
-        modes: Orthonormal modes, `(K, *G)`; zero for any that the masks did not span.
+        mean: The mean aligned map: `(*G,)` for one structure, and `(C, *G)` for several.
+        modes: Orthonormal modes, `(K, *mean.shape)`; zero for any that the masks did not span.
         deviations: The standard deviation of each mode's coefficient, `(K,)`, never zero.
+        dims: The number of axes in `G`.
     """
 
     mean: Tensor
     modes: Tensor
     deviations: Tensor
 
-    def __init__(self, mean: Tensor, modes: Tensor, deviations: Tensor) -> None:
+    def __init__(self, mean: Tensor, modes: Tensor, deviations: Tensor, dims: int) -> None:
         super().__init__()
+        self.shape = (1, *mean.shape)[-dims - 1 :]  # (C, *G)
         self.register_buffer("mean", mean)
         self.register_buffer("modes", modes)
         self.register_buffer("deviations", deviations)
 
     def project(self, aligned: Tensor) -> Tensor:
-        """Eq. 4, `b = Wᵀ(y - ȳ)`: from `(B, 1, *G)` to `(B, K)`."""
+        """Eq. 4, `b = Wᵀ(y - ȳ)`: from `(B, C, *G)` to `(B, K)`."""
         return self.project_change(aligned - self.mean.to(aligned.dtype))
 
     def project_change(self, change: Tensor) -> Tensor:
-        """How a change `(B, 1, *G)` of an aligned map moves its coefficients."""
+        """How a change `(B, C, *G)` of an aligned map moves its coefficients."""
         return change.flatten(1) @ self.modes.flatten(1).mT.to(change.dtype)
 
     def reconstruct(self, coefficients: Tensor) -> Tensor:
-        """Eq. 1, `y = ȳ + Wb`: from `(B, K)` to `(B, 1, *G)`."""
+        """Eq. 1, `y = ȳ + Wb`: from `(B, K)` to `(B, C, *G)`."""
         change = coefficients @ self.modes.flatten(1).to(coefficients.dtype)
-        return self.mean.to(change.dtype) + change.view(len(coefficients), 1, *self.mean.shape)
+        return self.mean.to(change.dtype) + change.view(len(coefficients), *self.shape)

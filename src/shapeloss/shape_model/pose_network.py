@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from shapeloss.geometry.pose import parameter_names
 
+# Small, since it runs twice in every step of the losses that use it.
 _WIDTHS = (16, 32)
 
 

@@ -13,17 +13,18 @@ PLAUSIBLE_DEVIATIONS = 3.0
 def overlap_with_reconstruction(
     frame: Frame, basis: ShapeBasis, aligned: Tensor, volume: Tensor | None = None
 ) -> Tensor:
-    """The Dice `(B,)` between aligned maps and the nearest plausible shapes.
+    """The Dice `(B, C)` between aligned maps and the nearest plausible shapes.
 
     `volume`, the masks' own in the model's units, counts the parts that lie beyond the grid.
     """
     bound = PLAUSIBLE_DEVIATIONS * basis.deviations
     rebuilt = basis.reconstruct(basis.project(aligned).clamp(-bound, bound))
-    inside, rebuilt_inside = (aligned < 0).flatten(1), (rebuilt < 0).flatten(1)
-    cells = inside.sum(1).to(aligned.dtype)
+    inside, rebuilt_inside = (aligned < 0).flatten(2), (rebuilt < 0).flatten(2)
+    cells = inside.sum(2).to(aligned.dtype)
     if volume is not None:
         cells = torch.maximum(cells, volume / frame.step**frame.dims)
-    return 2 * (inside & rebuilt_inside).sum(1) / (cells + rebuilt_inside.sum(1)).clamp(min=1)
+    total = cells + rebuilt_inside.sum(2)
+    return torch.where(total > 0, 2 * (inside & rebuilt_inside).sum(2) / total.clamp(min=1), 1.0)
 
 
 def unusualness(

@@ -11,6 +11,7 @@ from shapeloss.geometry.sampling import Grid, centred_positions, resample_distan
 from shapeloss.shape_model.fit.training_shapes import TRUNCATION, TrainingShapes
 from shapeloss.shape_model.frame import Frame
 
+# Enough that the grid is not what limits the Dice of a rebuilt kidney or heart.
 DEFAULT_CELLS = {2: 6_000, 3: 30_000}
 MAX_CELLS = 300_000
 
@@ -41,15 +42,15 @@ def choose_frame(shapes: TrainingShapes, poses: Pose, cells: int) -> Frame:
 
 
 def align_all(shapes: TrainingShapes, poses: Pose, grid: Grid, truncation: float) -> Tensor:
-    """Every shape on `grid`, `(N, 1, *grid.shape)`."""
-    aligned = shapes.sdm.new_empty(len(shapes.sdm), 1, *grid.shape)
+    """Every shape on `grid`, `(N, C, *grid.shape)`."""
+    aligned = shapes.sdm.new_empty(*shapes.sdm.shape[:2], *grid.shape)
     for rows, sdm, spacing, _ in shapes.batches():
         aligned[rows] = resample_distances(sdm, spacing, poses.select(rows), grid)
     return aligned.clamp_(-truncation, truncation)
 
 
 def _half_extent(shapes: TrainingShapes, poses: Pose, index: int) -> Tensor:
-    sdm, spacing = shapes.sdm[index, 0], shapes.spacing[index]
+    sdm, spacing = shapes.sdm[index].amin(0), shapes.spacing[index]
     # A very thin organ may fall between the samples.
     near = sdm <= sdm.min().clamp(min=0)
     points = centred_positions(len(sdm), sdm)[near.nonzero()] * spacing

@@ -9,15 +9,16 @@ from shapeloss.shape_model.pca import ShapeBasis
 from shapeloss.shape_model.scoring import overlap_with_reconstruction
 
 _FOLDS = 5
+# A share of the variance that float32 cannot tell from none.
 _NEGLIGIBLE = 1e-6
 
 
 class PrincipalComponents:
-    """The PCA of `aligned` `(N, 1, *G)`, by way of the small `N` by `N` Gram matrix."""
+    """The PCA of `aligned` `(N, C, *G)`, by way of the small `N` by `N` Gram matrix."""
 
     def __init__(self, aligned: Tensor, frame: Frame) -> None:
         self.frame = frame
-        self.mean = aligned.mean(0)[0]
+        self.mean = aligned.mean(0).squeeze(0)
         self.centred = (aligned - self.mean).flatten(1)
         energies, mixtures = torch.linalg.eigh((self.centred @ self.centred.mT).cpu().double())
         rank = max(len(aligned) - 1, 1)
@@ -42,17 +43,17 @@ class PrincipalComponents:
         # Repeated masks span fewer directions than were asked for. The rest are rounding errors,
         # and not orthogonal to the true modes, which they would count twice.
         mixtures = mixtures * (self.variance_ratios[:count] > _NEGLIGIBLE).to(mixtures)
-        modes = F.normalize(mixtures.mT @ self.centred, dim=1).unflatten(1, self.frame.shape)
+        modes = F.normalize(mixtures.mT @ self.centred, dim=1).unflatten(1, self.mean.shape)
         deviations = self.variances[:count].sqrt().to(modes)
         # Losses divide by these. No mode counts as stiffer than 1% of the first, or than a
         # hundredth of a cell all over the grid.
         floor = max(0.01 * deviations[0].item(), 0.01 * self.frame.step * self.mean.numel() ** 0.5)
-        return ShapeBasis(self.mean, modes, deviations.clamp(min=floor))
+        return ShapeBasis(self.mean, modes, deviations.clamp(min=floor), self.frame.dims)
 
 
 def cross_validate(aligned: Tensor, frame: Frame, count: int) -> tuple[Tensor, Tensor]:
-    """Each map's Dice `(N,)` and coefficients in deviations `(N, count)`, held out."""
-    dice = aligned.new_empty(len(aligned))
+    """Each map's Dice `(N, C)` and coefficients in deviations `(N, count)`, held out."""
+    dice = aligned.new_empty(aligned.shape[:2])
     deviations = aligned.new_zeros(len(aligned), count)
     folds = torch.arange(len(aligned), device=aligned.device) % _FOLDS
     for fold in folds.unique():

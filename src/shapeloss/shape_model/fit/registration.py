@@ -12,14 +12,15 @@ from shapeloss.shape_model.fit.training_shapes import TrainingShapes
 from shapeloss.shape_model.frame import Frame
 from shapeloss.shape_model.jacobian import pose_jacobian
 
+# By then neither the mean nor a pose changes visibly.
 _ROUNDS = 4
 _NEWTON_STEPS = 6
 
 
 def register(
     shapes: TrainingShapes, frame: Frame, upright: Pose, progress: bool, *, refine: bool
-) -> tuple[Tensor, Pose]:
-    """Return the reference map and every shape's pose.
+) -> tuple[Tensor, Tensor, Pose]:
+    """Return the reference maps `(C, *G)`, the reference of their union, and every shape's pose.
 
     The first reference is the organ of the most typical proportions. Each round orients every
     organ against the reference, with `refine` registers it, and takes the mean as the next.
@@ -27,17 +28,20 @@ def register(
     first = _most_typical(shapes)
     rows = slice(first, first + 1)
     sdm, spacing = shapes.sdm[rows], shapes.spacing[rows]
-    reference = frame.align(sdm, spacing, upright.select(rows), frame.grid)[0, 0]
-    poses = upright
+    parts = frame.align(sdm, spacing, upright.select(rows), frame.grid)[0]
+    reference, poses = parts.amin(0), upright
     for _ in tqdm(range(_ROUNDS), "Registering", leave=False, disable=not progress):
-        transformer = SpatialTransformer(frame, reference)
+        transformer = SpatialTransformer(frame, reference, parts=parts)
         batches = []
         for _, sdm, spacing, moments in shapes.batches():
             pose = transformer(sdm, spacing, moments=moments).pose
-            batches.append(register_to(reference, frame, sdm, spacing, pose) if refine else pose)
+            if refine:
+                pose = register_to(reference, frame, sdm.amin(1, keepdim=True), spacing, pose)
+            batches.append(pose)
         poses = _anchor(concatenate_poses(batches), upright)
-        reference = align_all(shapes, poses, frame.grid, frame.truncation).mean(0)[0]
-    return reference, poses
+        aligned = align_all(shapes, poses, frame.grid, frame.truncation)
+        parts, reference = aligned.mean(0), aligned.amin(1).mean(0)
+    return parts, reference, poses
 
 
 def register_to(reference: Tensor, frame: Frame, sdm: Tensor, spacing: Tensor, pose: Pose) -> Pose:
@@ -45,7 +49,7 @@ def register_to(reference: Tensor, frame: Frame, sdm: Tensor, spacing: Tensor, p
     jacobian = frame.coarsen(pose_jacobian(reference[None], frame.step, frame.radius)[0]).flatten(1)
     curvature = jacobian @ jacobian.mT
     # Without damping, a ball could turn by any amount.
-    damping = 1e-3 * curvature.trace() * torch.eye(len(curvature), device=curvature.device)
+    damping = 1e-3 * curvature.trace() * torch.eye(len(curvature)).to(curvature)
     solver = torch.linalg.solve(curvature + damping, jacobian)
     for _ in range(_NEWTON_STEPS):
         residual = frame.align(sdm, spacing, pose, frame.coarse_grid) - frame.coarsen(reference)
@@ -55,8 +59,8 @@ def register_to(reference: Tensor, frame: Frame, sdm: Tensor, spacing: Tensor, p
 
 def _most_typical(shapes: TrainingShapes) -> int:
     moments = shapes.moments
-    lengths = torch.linalg.eigvalsh(moments.covariance).sqrt()
-    proportions = lengths / per_sample(moments.radius, lengths)
+    lengths = torch.linalg.eigvalsh(moments.covariance.cpu()).sqrt()  # MPS has none
+    proportions = lengths / per_sample(moments.radius.cpu(), lengths)
     return int((proportions - proportions.median(0).values).norm(dim=1).argmin())
 
 

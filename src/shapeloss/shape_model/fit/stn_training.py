@@ -17,6 +17,7 @@ from shapeloss.shape_model.alignment import SpatialTransformer
 from shapeloss.shape_model.frame import Frame
 from shapeloss.shape_model.pose_network import PoseNetwork
 
+# With these, 800 steps take seconds on a CPU, and longer runs do not steady the pose further.
 _BATCH = 16
 _LEARNING_RATE = 1e-2
 # Standard deviations, at their widest, of the poses that the network learns to undo.
@@ -24,20 +25,21 @@ _TRANSLATION, _ROTATION, _LOG_SCALE = 0.15, 0.25, 0.08
 
 
 def train_transformer(
-    frame: Frame, reference: Tensor, registered: Tensor, steps: int, seed: int, progress: bool
-) -> SpatialTransformer:
-    """Train a `PoseNetwork` to undo random poses of the `registered` maps, and freeze it."""
+    transformer: SpatialTransformer, registered: Tensor, steps: int, seed: int, progress: bool
+) -> None:
+    """Give `transformer` a frozen network that undoes random poses of the `registered` maps."""
+    frame, reference = transformer.frame, transformer.reference
     generator = torch.Generator().manual_seed(seed)
-    network = PoseNetwork(frame.coarse_grid.shape, generator).to(reference.device)
-    transformer = SpatialTransformer(frame, reference, network=network)
+    network = PoseNetwork(frame.coarse_grid.shape, generator).to(reference)
+    transformer.network = network
     optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
-    unmoved = rotated_by(torch.eye(frame.dims, device=reference.device).expand(_BATCH, -1, -1))
+    unmoved = rotated_by(torch.eye(frame.dims).to(reference).expand(_BATCH, -1, -1))
     for step in tqdm(range(steps), "Training the STN", leave=False, disable=not progress):
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(
             10 * (step + 1) / steps, 1 - step / steps
         )
         clean = _blend(registered, generator)
-        start = _random_poses(frame, generator, clean.device)
+        start = _random_poses(frame, generator, clean)
         seen = _damage(clean, frame, generator)
         pose = start.compose(transformer.correction(seen, frame.step, start))
 
@@ -50,29 +52,28 @@ def train_transformer(
         torch.nn.utils.clip_grad_norm_(network.parameters(), 0.05)
         optimizer.step()
     network.freeze()
-    return transformer
 
 
 def _blend(registered: Tensor, generator: torch.Generator) -> Tensor:
     """New shapes between the given ones. Registration is linear, so they are registered too."""
     first, second = torch.randint(len(registered), (2, _BATCH), generator=generator)
-    share = (torch.rand(_BATCH, generator=generator) * 0.6 - 0.2).to(registered.device)
+    share = (torch.rand(_BATCH, generator=generator) * 0.6 - 0.2).to(registered)
     return registered[first].lerp(registered[second], per_sample(share, registered))
 
 
-def _random_poses(frame: Frame, generator: torch.Generator, device: torch.device) -> Pose:
+def _random_poses(frame: Frame, generator: torch.Generator, like: Tensor) -> Pose:
     angles = len(parameter_names(frame.dims)) - frame.dims - 1
     spread = torch.tensor([_TRANSLATION] * frame.dims + [_ROTATION] * angles + [_LOG_SCALE])
     # Small poses matter as much as large ones: the second pass sees nothing else.
     size = torch.rand(_BATCH, 1, generator=generator)
     parameters = torch.randn(_BATCH, len(spread), generator=generator) * spread * size
-    return pose_from_parameters(parameters.to(device), frame.radius)
+    return pose_from_parameters(parameters.to(like), frame.radius)
 
 
 def _damage(maps: Tensor, frame: Frame, generator: torch.Generator) -> Tensor:
     """Add a ball to a quarter of the maps and bite one out of another, as networks do."""
     count = _BATCH // 4
-    uniform = torch.rand(frame.dims + 1, 2 * count, generator=generator).to(maps.device)
+    uniform = torch.rand(frame.dims + 1, 2 * count, generator=generator).to(maps)
     squared = maps.new_zeros(2 * count)
     for size, place in zip(frame.shape, uniform, strict=False):
         squared = squared.unsqueeze(-1)
