@@ -2,6 +2,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+from matplotlib.colors import to_rgb
 from phantoms import SPACING, kidney, turn
 from scipy.ndimage import map_coordinates
 from scipy.spatial import KDTree
@@ -89,3 +90,28 @@ def test_a_history_is_averaged_over_the_steps_that_used_a_term(device):
     assert set(points(ax, "mode")[:, 0]) == {3}
     with pytest.raises(ValueError, match="empty"):
         plot.term_weights([])
+
+
+def test_classes_are_shown_apart():
+    truth = np.zeros((12, 14), int)
+    truth[2:5, 2:6], truth[5:9, 2:6], truth[10, 10] = 1, 2, -100
+    ax = plot.prediction(truth * 1.0, np.choose(truth.clip(0), [0, 2, 1]), truth)
+    assert ax.get_legend_handles_labels()[1] == ["label 1", "label 2", "prediction", "truth"]
+    assert points(ax, "label 2").max(0) == pytest.approx([4.15, 5.15])
+    fills = [fill.get_facecolor()[0, :3].tolist() for fill in ax.collections]
+    assert fills == [list(to_rgb(line.get_color())) for line in ax.lines[:2]]
+    assert fills[0] != fills[1]
+    assert ax.collections[1].get_paths()[0].vertices.max(0).tolist() == [5.5, 8.5]
+
+
+def test_a_hundred_terms_need_few_lines():
+    record = {f"{k}+9/{kind}_{n}": k for k in (1, 2, 6) for kind in "ab" for n in range(20)}
+    ax = plot.terms([record | {"6+9/a_0": 0, "boundary": -2}] * 3)
+    assert [line.get_label() for line in ax.lines] == ["a", "b", "boundary"]
+    assert points(ax, "a")[0, 0] == pytest.approx((180 - 6) / 59)
+    assert ax.get_ylim()[0] < -2
+    ax = plot.terms([{f"term{size}": size for size in range(1, 101)}] * 3)
+    assert [line.get_label() for line in ax.lines] == [
+        *(f"term{n}" for n in range(92, 101)),
+        "other",
+    ]

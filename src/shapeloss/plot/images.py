@@ -10,14 +10,16 @@ from matplotlib.colors import to_rgba
 
 from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.distance import signed_distance
-from shapeloss.metrics.masks import Image, as_array, as_mask, require_one_case
+from shapeloss.metrics.masks import Image, as_array, as_whole_numbers, require_one_case
 from shapeloss.plot.modes import central_section
 from shapeloss.plot.style import (
+    GREY,
     ORANGE,
     PREDICTION,
     TRUTH,
     as_chart,
     as_picture,
+    class_colour,
     one_axes,
     outline,
     several_axes,
@@ -80,9 +82,11 @@ def prediction(
 ) -> Axes:
     """A predicted outline in orange and the true one in green. `ax.legend()` names them.
 
+    With several labels each has its own colour: the truth is filled, and the prediction outlined.
+
     Args:
         image: A 2D or 3D scan.
-        predicted: A mask of that shape.
+        predicted: A mask or a label map of that shape.
         truth: Likewise.
         spacing: A voxel's size along each axis.
         axis: In 3D, the axis across which the slice is cut.
@@ -97,16 +101,17 @@ def prediction(
         ['truth', 'prediction']
     """
     scan, masks = _read_case(image, truth=truth, prediction=predicted)
-    steps = list(spacing_tuple(spacing, scan.ndim))
+    steps, labels = list(spacing_tuple(spacing, scan.ndim)), _labels_in(masks)
     if scan.ndim == 3:
         if index is None:
-            either = np.moveaxis(masks["truth"] | masks["prediction"], axis, 0)
+            either = np.moveaxis((masks["truth"] > 0) | (masks["prediction"] > 0), axis, 0)
             index = int(either.sum((1, 2)).argmax())
         scan = scan.take(index, axis)
         masks = {name: mask.take(index, axis) for name, mask in masks.items()}
         del steps[axis]
     ax = one_axes(ax, (4, 4))
-    _draw_case(ax, scan, {name: 0.5 - mask for name, mask in masks.items()}, steps)
+    shares = {(name, label): mask == label for name, mask in masks.items() for label in labels}
+    _draw_case(ax, scan, shares, steps)
     return ax
 
 
@@ -138,6 +143,7 @@ def standard_view(
     """
     given = {} if truth is None else {"truth": truth}
     scan, masks = _read_case(image, **given, prediction=predicted)
+    masks = {name: mask > 0 for name, mask in masks.items()}
     if not masks["prediction"].any():
         raise ValueError("The predicted mask is empty, so it has no pose.")
     layers = torch.from_numpy(np.stack([scan, *masks.values()], dtype=np.float32))[None]
@@ -153,27 +159,49 @@ def standard_view(
     if axes is None and (grid := panels[0].get_gridspec()):  # so that all have one scale
         grid.set_width_ratios([central_section(view, axis).shape[1] for axis in cuts])
     for ax, axis in zip(panels, cuts, strict=True):
-        fields = {n: 0.5 - central_section(s, axis) for n, s in zip(masks, shares, strict=True)}
+        fields = {(n, 1): central_section(s, axis) for n, s in zip(masks, shares, strict=True)}
         _draw_case(ax, central_section(view, axis), fields, (1, 1))
         ax.images[-1].set_clim(view.min(), view.max())
     return panels
 
 
 def _read_case(image: Image, **masks: Image) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """A scan and its label maps. Beside a boolean mask, or as 1 beside 255, all are masks."""
     scan = as_array(image)
     require_one_case(scan)
-    read = {name: as_mask(mask, name) for name, mask in masks.items()}
+    read = {name: as_whole_numbers(mask, name) for name, mask in masks.items()}
     for name, mask in read.items():
         if mask.shape != scan.shape:
             raise ValueError(f"The {name} has the shape {mask.shape}, but the image {scan.shape}.")
+    white_for_one = _labels_in(read) == [1, 255] and all(
+        len(np.unique(m)) < 3 for m in read.values()
+    )
+    if white_for_one or any(mask.dtype == bool for mask in read.values()):
+        return scan, {name: mask > 0 for name, mask in read.items()}
     return scan, read
 
 
+def _labels_in(masks: dict[str, np.ndarray]) -> list[int]:
+    return sorted({int(k) for mask in masks.values() for k in np.unique(mask[mask > 0])}) or [1]
+
+
 def _draw_case(
-    ax: Axes, scan: np.ndarray, fields: dict[str, np.ndarray], spacing: Sequence[float]
+    ax: Axes, scan: np.ndarray, shares: dict[tuple[str, int], np.ndarray], spacing: Sequence[float]
 ) -> None:
+    """`shares` says how much of each pixel has a label, in the truth or in the prediction."""
     ax.imshow(scan, cmap="gray", interpolation="bilinear")
-    for name, field in fields.items():
-        colour = TRUTH if name == "truth" else PREDICTION
-        outline(ax, field, color=colour, linewidth=1.6, label=name)
+    shown = {label for (_, label), share in shares.items() if share.max() > 0.5}
+    several = len({label for _, label in shares}) > 1
+    for (name, label), share in shares.items():
+        if not several:
+            colour = TRUTH if name == "truth" else PREDICTION
+            outline(ax, 0.5 - share, color=colour, linewidth=1.6, label=name)
+        elif name == "truth" and share.max() > 0.5:
+            ax.contourf(1.0 * share, [0.5, 2], colors=class_colour(label), alpha=0.35)
+        elif name == "prediction" and label in shown:
+            inset = 0.85 - share  # so that neighbours' outlines lie side by side
+            outline(ax, inset, color=class_colour(label), linewidth=1.6, label=f"label {label}")
+    if several and any(name == "truth" for name, _ in shares):  # for the legend
+        ax.plot([], [], color=GREY, linewidth=1.6, label="prediction")
+        ax.fill([], [], color=GREY, alpha=0.5, linewidth=0, label="truth")
     as_picture(ax, scan.shape, spacing)

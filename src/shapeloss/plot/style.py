@@ -11,6 +11,16 @@ from skimage.measure import find_contours
 BLUE, ORANGE = "#2a78c2", "#e8702a"
 TRUTH, PREDICTION = "#5ff0c8", "#ff7a3d"
 INK, GREY, PALE = "#26313d", "#8b96a3", "#e6eaef"
+# Bright enough for a dark scan. The first six are Okabe and Ito's, for colour-blind readers.
+_CLASSES = (
+    *("#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#d55e00"),
+    *("#9d7bff", "#9be564", "#ff5c8a", "#2fe0d5", "#b08968", "#4a6cf7", "#ffb3a7"),
+)
+
+
+def class_colour(label: int) -> str:
+    """A label has the same colour in every picture."""
+    return _CLASSES[(label - 1) % len(_CLASSES)]
 
 
 def one_axes(ax: Axes | None, size: tuple[float, float]) -> Axes:
