@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.ndimage import gaussian_filter
+from skimage.measure import euler_number
 
 from shapeloss import metrics
 
@@ -55,6 +56,89 @@ def test_surface_distances_equal_monais():
         monai.compute_average_surface_distance(*pair, True, True, spacing=spacing).item(),
     )
     assert metrics.surface_distances(a, b, spacing=spacing) == pytest.approx(expected, rel=1e-5)
+
+
+def label_map(seed, shape):
+    return np.where(blobs(seed, shape), 1, 2 * blobs(seed + 50, shape))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("shape", "spacing"), [((30, 21), (0.5, 2.0)), ((9, 14, 15), (3.0, 1.0, 0.7))]
+)
+def test_scores_by_label_equal_monais(shape, spacing):
+    monai = pytest.importorskip("monai.metrics")
+    a, b = label_map(0, shape), label_map(1, shape)
+    pair = [torch.tensor(np.stack([each == 1, each == 2]))[None] for each in (a, b)]
+    expected = [
+        monai.compute_dice(*pair),
+        monai.compute_hausdorff_distance(*pair, True, percentile=95, spacing=spacing),
+        monai.compute_average_surface_distance(*pair, True, True, spacing=spacing),
+        monai.compute_surface_dice(*pair, [1.4] * 2, True, spacing=spacing),
+    ]
+    scores = metrics.by_label(a, torch.tensor(b).float(), spacing=spacing, tolerance=1.4)
+    assert np.array([scores[1][:4], scores[2][:4]]) == pytest.approx(
+        torch.cat(expected).T, rel=1e-5
+    )
+    assert metrics.surface_dice(a == 2, b == 2, tolerance=1.4, spacing=spacing) == scores[2][3]
+
+
+@pytest.mark.parametrize("other", [2, 10**9])
+def test_swapped_missed_and_invented_labels_score_nothing(other):
+    target = np.zeros((9, 12), int)
+    target[1:4, 1:4], target[5:8, 6:9], target[8, 0] = 1, other, 3
+    swapped = np.select([target == 1, target == other, target == 3], [other, 1, 4])
+    scores = metrics.by_label(swapped, target)
+    assert {label: each.dice for label, each in scores.items()} == dict.fromkeys(
+        [1, other, 3, 4], 0
+    )
+    assert scores[3][1:] == (math.inf, math.inf, 0, (0, 0), (1, 0))
+    assert metrics.by_label(swapped, target, labels=[7]) == {7: (1, 0, 0, 1, (0, 0), (0, 0))}
+    for metric in (metrics.dice, metrics.hd95):
+        with pytest.raises(ValueError, match="by_label"):
+            metric(swapped, target)
+    assert (
+        metrics.dice(swapped > 0, target) == metrics.dice(1 * (target > 0), 255 * (target > 0)) == 1
+    )
+
+
+def test_ignored_voxels_count_on_neither_side():
+    target = np.array([[1, 1, -100, -100, 0]])
+    for prediction in np.array([[[1, 1, 0, 0, 0]], [[1, 1, 1, 1, 0]]]):
+        assert metrics.dice(prediction, target) == metrics.dice(prediction > 0, target) == 1
+        assert metrics.by_label(prediction, target)[1][:2] == (1, 0)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_volume_of_one_slice_is_a_picture(axis):
+    a, b = blobs(0, (30, 21)), blobs(1, (30, 21))
+    thick, spacing = [np.expand_dims(each, axis) for each in (a, b)], np.insert([0.5, 2], axis, 9)
+    flat = metrics.by_label(a, b, spacing=(0.5, 2))
+    assert metrics.by_label(*thick, spacing=spacing) == flat
+    assert metrics.hd95(*thick, spacing=spacing) == flat[1].hd95
+
+
+def test_an_organ_of_one_slice_stays_in_its_volume():
+    a, b = np.zeros((2, 4, 30, 21), bool)
+    a[0], b[0] = blobs(0, (30, 21)), blobs(1, (30, 21))
+    pairs = np.linalg.norm(np.argwhere(a)[:, None] - np.argwhere(b), axis=-1)
+    expected = np.mean([*pairs.min(0), *pairs.min(1)])
+    assert metrics.by_label(a, b)[1].mean_distance == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pieces_less_holes_is_the_euler_number(seed):
+    mask = ~blobs(seed, (40, 40)) ^ blobs(seed + 9, (40, 40))
+    pieces, holes = metrics.topology(mask)
+    assert holes > 0
+    assert pieces - holes == euler_number(mask, connectivity=2)
+
+
+def test_an_opened_ring_has_the_wrong_topology():
+    ring = np.pad(np.pad([[0]], 1, constant_values=1), 1)
+    opened = ring * (np.arange(5) < 3)
+    assert metrics.by_label(opened, ring)[1].wrong_topology
+    assert not metrics.by_label(np.roll(ring, 1), ring)[1].wrong_topology
 
 
 def test_empty_masks():
@@ -110,6 +194,8 @@ def test_regional_dice_sees_a_miss_at_a_displaced_fovea():
         (lambda: metrics.dice(np.ones((2, 2)), np.ones((2, 2)), np.ones(2)), "region"),
         (lambda: metrics.hd95(*np.ones((2, 1, 1, 4, 4))), "batch and channel"),
         (lambda: metrics.hd95(*np.ones((2, 4, 4)), spacing=(1, 1, 1)), "spacing"),
+        (lambda: metrics.by_label(*np.ones((2, 4, 4)), tolerance=-1), "tolerance"),
+        (lambda: metrics.by_label(*np.ones((2, 4, 4)), labels=[0, 1]), "1 or more"),
         (lambda: metrics.otsu_mask(np.array([0, np.nan])), "finite"),
         (lambda: metrics.etdrs_regions((496, 512), spacing=(1, 1)), "B-scans"),
         (lambda: metrics.etdrs_regions((49, 4, 513), spacing=(120, 4, 12)), "millimetres"),

@@ -9,13 +9,17 @@ from shapeloss.cli import main
 def shapeloss(capfd, tmp_path, monkeypatch):
     """Run a command in a temporary folder, and return what it printed.
 
-    With `fails`, it must fail with one line, which is returned instead.
+    With `fails`, it must fail with one line, which is returned instead. With `skips`, it must name
+    that many cases and then fail, and all that it printed is returned.
     """
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments, fails=False):
+    def run(*arguments, fails=False, skips=0):
         status = main(list(map(str, arguments)))
         out, err = capfd.readouterr()
+        if skips:
+            assert (status, len(err.splitlines())) == (1, skips + 1), err
+            return out + err
         assert (status != 0, len(err.splitlines())) == (fails, int(fails)), err
         return err if fails else out
 

@@ -15,6 +15,7 @@ from typer import Option
 import shapeloss as sl
 from shapeloss._utils.files import write_atomically
 from shapeloss.cli import options
+from shapeloss.cli.evaluate import evaluate
 from shapeloss.cli.facts import describe
 from shapeloss.cli.report import render_report
 from shapeloss.cli.scores import NUMBER_FORMATS, score_files
@@ -174,6 +175,9 @@ def score(
     if output is not None:  # first, since a reader such as `head` may close the pipe
         write_atomically(output, as_csv(rows))
     print(as_table(rows, NUMBER_FORMATS))
+
+
+app.command()(evaluate)
 
 
 def _account_for(masks: MaskFolder, folder: Path, segment: str | None) -> None:

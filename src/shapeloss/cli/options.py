@@ -12,6 +12,20 @@ from shapeloss._utils.spacing import spacing_tuple
 
 _MASKS = "Reading the masks"
 
+SOURCE_HELP = "A label file, a folder of them, or a folder with one folder per case."
+
+Pattern = Annotated[
+    str | None,
+    Option(
+        metavar="'*_seg.nii.gz'",
+        help="The names of the label files, where scans lie beside them.",
+        rich_help_panel=_MASKS,
+    ),
+]
+PredictionPattern = Annotated[
+    str | None,
+    Option(metavar="'pred*'", help="The names of the predictions.", rich_help_panel=_MASKS),
+]
 Folder = Annotated[
     Path, Argument(metavar="FOLDER", help="Label files: NIfTI, NRRD, MHA, PNG, TIFF or .npy.")
 ]

@@ -43,6 +43,12 @@ def _cell(value: str | float, style: str) -> str:
 
 def _inert(value: str | float) -> str | float:
     if not isinstance(value, str):
-        return float(f"{value:.6g}") if math.isfinite(value) else ""
+        return (
+            value
+            if isinstance(value, int)
+            else float(f"{value:.6g}")
+            if math.isfinite(value)
+            else ""
+        )
     text = printable(value)
     return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -19,6 +19,7 @@ from shapeloss.io.orientation import Orientation
 from shapeloss.io.segments import choose_segments, merge_segments, spread_segments
 from shapeloss.io.stored import Stored
 
+_SPACING_ROUNDING = 0.005  # of a spacing that was saved with three decimals
 _SAME_FORMAT = {
     **{".nii.gz": ".nii", ".img": ".hdr", ".mgz": ".mgh"},
     **{".nhdr": ".nrrd", ".mhd": ".mha", ".tiff": ".tif"},
@@ -77,6 +78,20 @@ class LabelFile:
         if not self._segments:
             return is_tight_crop(self.labels)
         return is_tight_crop(self.orientation.apply(self.stored.layers.max(0)))
+
+    def grid_difference(self, other: "LabelFile") -> str | None:
+        """In what the two files' voxels lie differently, as far as both of them say."""
+        if self.shape != other.shape:
+            return f"shape: {self.shape} and {other.shape}"
+        if self.spacing is None or other.spacing is None:
+            return None
+        if not np.allclose(self.spacing, other.spacing, rtol=_SPACING_ROUNDING, atol=0):
+            return f"spacing: {self.spacing} and {other.spacing}"
+        ours, theirs = (file.orientation.corners(file.stored) for file in (self, other))
+        if ours is None or theirs is None:
+            return None
+        gap = np.linalg.norm(ours - theirs, axis=1).max()
+        return f"position, by {gap:.3g} mm" if gap > max(self.spacing) / 2 else None
 
     def write(self, path: Path, labels: np.ndarray) -> None:
         """Write a file in which `labels` stand for this one's, and all else is the same."""

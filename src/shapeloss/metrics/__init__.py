@@ -1,10 +1,12 @@
 """Scores for one case at a time, held as arrays or tensors without batch or channel axes.
 
-A mask is boolean or holds whole numbers, and all that is not zero is foreground. Compare one
-class by passing `labels == 2`. Lengths are in the units of `spacing`.
+`by_label` scores label maps. The other functions take masks: booleans, or whole numbers of which
+the positive ones are foreground. Where a target is negative, as -100 is, the prediction does not
+count. Lengths are in the units of `spacing`.
 """
 
-from shapeloss.metrics.components import largest_component, stray_components
+from shapeloss.metrics.components import Topology, largest_component, stray_components, topology
+from shapeloss.metrics.label_maps import LabelScores, by_label
 from shapeloss.metrics.masks import otsu_mask
 from shapeloss.metrics.overlap import dice, etdrs_regions, regional_dice
 from shapeloss.metrics.surface import (
@@ -12,11 +14,15 @@ from shapeloss.metrics.surface import (
     hausdorff,
     hd95,
     mean_surface_distance,
+    surface_dice,
     surface_distances,
 )
 
 __all__ = [
+    "LabelScores",
     "SurfaceDistances",
+    "Topology",
+    "by_label",
     "dice",
     "etdrs_regions",
     "hausdorff",
@@ -26,5 +32,7 @@ __all__ = [
     "otsu_mask",
     "regional_dice",
     "stray_components",
+    "surface_dice",
     "surface_distances",
+    "topology",
 ]

@@ -1,8 +1,30 @@
 """Connected components. Voxels that touch by a face, an edge or a corner are connected."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from shapeloss.metrics.masks import Image, as_mask, as_masks, require_one_case
+from shapeloss.geometry.components import Pieces, count_topology, find_pieces
+from shapeloss.metrics.masks import Image, as_mask, as_masks, flat_axes, require_one_case
+
+
+class Topology(NamedTuple):
+    """The numbers of a mask's connected pieces, and of its holes: in 3D, closed cavities."""
+
+    pieces: int
+    holes: int
+
+
+def topology(mask: Image) -> Topology:
+    """Count the pieces and holes of a 2D or 3D mask, however small.
+
+    Examples:
+        >>> topology(np.array([[1, 1, 1, 0, 1], [1, 0, 1, 0, 0], [1, 1, 1, 0, 0]]))
+        Topology(pieces=2, holes=1)
+    """
+    inside = as_mask(mask, "mask")
+    require_one_case(inside)
+    return Topology(*count_topology(inside.squeeze(flat_axes(inside.shape))))
 
 
 def largest_component(mask: Image) -> np.ndarray:
@@ -12,10 +34,8 @@ def largest_component(mask: Image) -> np.ndarray:
         >>> largest_component(np.array([[1, 0, 1, 1]]))
         array([[False, False,  True,  True]])
     """
-    parts, count = _label(as_mask(mask, "mask"))
-    if count == 0:
-        return parts > 0
-    return parts == np.bincount(parts.ravel())[1:].argmax() + 1
+    pieces = _pieces(as_mask(mask, "mask"))
+    return pieces.mask(np.argsort(-pieces.sizes, kind="stable")[:1])
 
 
 def stray_components(prediction: Image, target: Image | None = None) -> int:
@@ -31,14 +51,11 @@ def stray_components(prediction: Image, target: Image | None = None) -> int:
         (2, 1)
     """
     if target is None:
-        return max(_label(as_mask(prediction, "prediction"))[1] - 1, 0)
+        return max(len(_pieces(as_mask(prediction, "prediction")).sizes) - 1, 0)
     predicted, truth = as_masks(prediction, target)
-    parts, count = _label(predicted)
-    return count - len(np.unique(parts[predicted & truth]))
+    return int((_pieces(predicted).count(truth) == 0).sum())
 
 
-def _label(mask: np.ndarray) -> tuple[np.ndarray, int]:
-    from scipy import ndimage
-
+def _pieces(mask: np.ndarray) -> Pieces:
     require_one_case(mask)
-    return ndimage.label(mask, structure=np.ones((3,) * mask.ndim))
+    return find_pieces(mask)

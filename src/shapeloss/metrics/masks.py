@@ -19,28 +19,61 @@ def as_array(image: Image) -> np.ndarray:
     )
 
 
-def as_mask(image: Image, name: str) -> np.ndarray:
-    """The foreground of a mask. Scores are refused, since nearly all of them are not zero."""
+def as_whole_numbers(image: Image, name: str) -> np.ndarray:
+    """A mask or a label map. Scores are refused, since nearly all of them are not zero."""
     values = as_array(image)
-    if values.dtype.kind == "f":
-        whole = np.isfinite(values) & (values == values.round())
-        if not whole.all():
-            raise ValueError(
-                f"{name} must be a mask, but holds {values[~whole][0]:g}. "
-                "Threshold scores first, for instance with `> 0.5` or otsu_mask."
-            )
-    return values.astype(bool, copy=False)
+    if values.dtype.kind != "f":
+        return values
+    whole = np.isfinite(values) & (values == values.round())
+    if not whole.all():
+        raise ValueError(
+            f"{name} must be a mask, but holds {values[~whole][0]:g}. "
+            "Threshold scores first, for instance with `> 0.5` or otsu_mask."
+        )
+    return values.astype(np.int64)
 
 
-def as_masks(prediction: Image, target: Image) -> tuple[np.ndarray, np.ndarray]:
-    """Two masks of one shape."""
-    predicted, truth = as_mask(prediction, "prediction"), as_mask(target, "target")
+def as_mask(image: Image, name: str) -> np.ndarray:
+    """The foreground of a mask."""
+    values = as_whole_numbers(image, name)
+    return values if values.dtype == bool else values > 0
+
+
+def as_label_maps(prediction: Image, target: Image) -> tuple[np.ndarray, np.ndarray]:
+    """Two arrays of one shape. Where the target is negative, as -100 is, neither holds a label."""
+    predicted, truth = (
+        as_whole_numbers(prediction, "prediction"),
+        as_whole_numbers(target, "target"),
+    )
     if predicted.shape != truth.shape:
         raise ValueError(
             f"prediction and target must have one shape, but have {predicted.shape} and "
             f"{truth.shape}."
         )
+    if truth.dtype.kind == "i" and truth.min(initial=0) < 0:
+        predicted = predicted * (truth >= 0)
     return predicted, truth
+
+
+def as_masks(prediction: Image, target: Image) -> tuple[np.ndarray, np.ndarray]:
+    """Two masks of one shape. Two label maps are refused: as masks, swapped labels would agree."""
+    predicted, truth = as_label_maps(prediction, target)
+    masks = predicted > 0, truth > 0
+    if predicted.dtype != bool and truth.dtype != bool:
+        ours, theirs = set(np.unique(predicted[masks[0]])), set(np.unique(truth[masks[1]]))
+        white_for_one = ours | theirs == {1, 255} and len(ours) == len(theirs) == 1
+        if len(ours | theirs) > 1 and not white_for_one:
+            raise ValueError(
+                f"prediction and target hold several labels, from {min(ours | theirs)} to "
+                f"{max(ours | theirs)}. Score each with metrics.by_label, or pass masks such as "
+                "`labels == 2` or `labels > 0`."
+            )
+    return masks
+
+
+def flat_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axis of a volume that is one slice thick, if there is one. It is no direction."""
+    return (shape.index(1),) if len(shape) == 3 and 1 in shape else ()
 
 
 def require_one_case(mask: np.ndarray) -> None:

@@ -12,7 +12,7 @@ def dice(prediction: Image, target: Image, region: Image | None = None) -> float
     """The Dice index `2 |P ∩ T| / (|P| + |T|)`, from 0 to 1. Two empty masks score 1.
 
     Args:
-        prediction: A mask.
+        prediction: A mask. For label maps, see `by_label`.
         target: A mask of the same shape.
         region: Count only the voxels in this mask. It has the same axes; one of length 1 stands
             for the whole axis.

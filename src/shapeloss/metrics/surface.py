@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shapeloss._utils.spacing import Spacing, spacing_tuple
-from shapeloss.metrics.masks import Image, as_masks, require_one_case
+from shapeloss.geometry.components import bounding_box
+from shapeloss.metrics.masks import Image, as_masks, flat_axes, require_one_case
 
 
 class SurfaceDistances(NamedTuple):
@@ -33,7 +34,7 @@ def surface_distances(
     All three are 0 if both masks are empty, and infinite if only one is.
 
     Args:
-        prediction: A 2D or 3D mask.
+        prediction: A 2D or 3D mask. A volume of one slice counts as 2D.
         target: A mask of the same shape.
         spacing: A voxel's size along each axis. By default, distances are in voxels.
 
@@ -43,21 +44,24 @@ def surface_distances(
         >>> surface_distances(np.roll(target, 1, axis=0), target, spacing=(2.0, 1.0))
         SurfaceDistances(hausdorff=2.0, hd95=2.0, mean=1.0)
     """
-    from scipy.spatial import KDTree
+    return summarize(*directed_distances(*as_masks(prediction, target), spacing))
 
-    predicted, truth = as_masks(prediction, target)
-    require_one_case(truth)
-    steps = spacing_tuple(spacing, truth.ndim)
-    if not (predicted.any() and truth.any()):
-        distance = math.inf if predicted.any() or truth.any() else 0.0
-        return SurfaceDistances(distance, distance, distance)
-    ours, theirs = _surface(predicted) * steps, _surface(truth) * steps
-    there, back = KDTree(theirs).query(ours)[0], KDTree(ours).query(theirs)[0]
-    return SurfaceDistances(
-        hausdorff=float(max(there.max(), back.max())),
-        hd95=float(max(np.percentile(there, 95), np.percentile(back, 95))),
-        mean=float(np.concatenate([there, back]).mean()),
-    )
+
+def surface_dice(
+    prediction: Image, target: Image, *, tolerance: float, spacing: Spacing | None = None
+) -> float:
+    """The share of both surfaces that lies within `tolerance` of the other one, from 0 to 1.
+
+    This is the normalised surface Dice (Nikolov et al. 2021), on the surfaces of
+    `surface_distances`. It is 1 if both masks are empty, and 0 if only one is.
+
+    Examples:
+        >>> target = np.zeros((8, 8), bool)
+        >>> target[2:4, 2:4] = True
+        >>> surface_dice(np.roll(target, 2, axis=0), target, tolerance=1)
+        0.5
+    """
+    return share_within(tolerance, *directed_distances(*as_masks(prediction, target), spacing))
 
 
 def hausdorff(prediction: Image, target: Image, *, spacing: Spacing | None = None) -> float:
@@ -77,10 +81,55 @@ def mean_surface_distance(
     return surface_distances(prediction, target, spacing=spacing).mean
 
 
-def _surface(mask: np.ndarray) -> np.ndarray:
-    """The indices `(N, D)` of a mask's outermost voxels."""
-    from scipy import ndimage
+def directed_distances(
+    predicted: np.ndarray, truth: np.ndarray, spacing: Spacing | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """From each voxel of the predicted surface to the true one, and back."""
+    require_one_case(truth)
+    flat = flat_axes(truth.shape)
+    steps = np.delete(spacing_tuple(spacing, truth.ndim), flat)
+    predicted, truth = predicted.squeeze(flat), truth.squeeze(flat)
+    box = bounding_box(predicted | truth)
+    if box is None or not (predicted.any() and truth.any()):
+        distance = np.array([0.0 if box is None else math.inf])
+        return distance, distance
+    ours, theirs = _surface(predicted[box]), _surface(truth[box])
+    return _distances(ours, theirs, steps), _distances(theirs, ours, steps)
 
-    (box,) = ndimage.find_objects(mask.astype(np.uint8))
-    crop = mask[box]
-    return np.argwhere(crop & ~ndimage.binary_erosion(crop)) + np.array([s.start for s in box])
+
+def summarize(there: np.ndarray, back: np.ndarray) -> SurfaceDistances:
+    """Reduce the `directed_distances` to three numbers."""
+    farthest = float(max(there.max(), back.max()))
+    if farthest == math.inf:
+        return SurfaceDistances(farthest, farthest, farthest)
+    return SurfaceDistances(
+        hausdorff=farthest,
+        hd95=float(max(np.percentile(there, 95), np.percentile(back, 95))),
+        mean=float(np.concatenate([there, back]).mean()),
+    )
+
+
+def share_within(tolerance: float, there: np.ndarray, back: np.ndarray) -> float:
+    """Reduce the `directed_distances` to the surface Dice."""
+    if not 0 <= tolerance < math.inf:
+        raise ValueError(f"tolerance must be a length of 0 or more, but is {tolerance}.")
+    # Rounding must not decide about a distance that equals the tolerance.
+    return float(np.mean(np.concatenate([there, back]) <= tolerance * (1 + 1e-6)))
+
+
+def _surface(mask: np.ndarray) -> np.ndarray:
+    """A mask's outermost voxels. Slices are several times as fast as SciPy's erosion."""
+    padded, interior = np.pad(mask, 1), mask.copy()
+    for axis in range(mask.ndim):
+        for side in (slice(None, -2), slice(2, None)):
+            interior &= padded[tuple(side if a == axis else slice(1, -1) for a in range(mask.ndim))]
+    return mask & ~interior
+
+
+def _distances(start: np.ndarray, goal: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    from scipy.spatial import KDTree
+
+    # A tree serves one query here, so it is built the quick way. Shared voxels need no query.
+    tree = KDTree(np.argwhere(goal) * steps, balanced_tree=False, compact_nodes=False)
+    apart, _ = tree.query(np.argwhere(start & ~goal) * steps)
+    return np.concatenate([apart, np.zeros(np.count_nonzero(start & goal))])

@@ -1,0 +1,47 @@
+"""Working through many files, so that a bad one is named and does not cost the rest."""
+
+import sys
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
+
+from tqdm.auto import tqdm
+
+from shapeloss.cli.text import printable
+
+_Result = TypeVar("_Result")
+
+
+class Batch:
+    """Keeps the failures of a command until its other work is done.
+
+    Attributes:
+        failures: The reason for each, by name.
+    """
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        self.failures: dict[str, str] = {}
+
+    def map(self, title: str, work: Callable[[str], _Result]) -> Iterator[tuple[str, _Result]]:
+        """Each name with its result, under a progress bar. If there is none at all, it raises."""
+        for name in tqdm(self._names, title, leave=False, unit="file", disable=None):
+            try:
+                result = work(name)
+            except (ValueError, OSError) as error:
+                self.failures[name] = str(error) if name in str(error) else f"{name}: {error}"
+            else:
+                yield name, result
+        if len(self.failures) == len(self._names):
+            first, *others = self.failures.values()
+            raise ValueError(first + f" The other {len(others)} failed too." * bool(others))
+
+    def finish(self) -> None:
+        """Name each failure, and fail if there was one."""
+        sys.stdout.flush()
+        for reason in self.failures.values():
+            print(printable(reason), file=sys.stderr)
+        if self.failures:
+            total = len(self._names)
+            raise ValueError(
+                f"{len(self.failures)} of {total} cases were left out, as listed above."
+            )

@@ -1,0 +1,105 @@
+"""Every score of a label map, label by label."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from shapeloss._utils.spacing import Spacing, spacing_tuple
+from shapeloss.geometry.components import Box, bounding_box, grow_box
+from shapeloss.metrics.components import Topology, topology
+from shapeloss.metrics.masks import Image, as_label_maps, require_one_case
+from shapeloss.metrics.overlap import dice
+from shapeloss.metrics.surface import directed_distances, share_within, summarize
+
+DEFAULT_TOLERANCE = 2.0
+"""In millimetres, two or three voxels of a usual CT scan."""
+
+_LARGEST_INDEXED = 2**16  # SciPy lists one box for every number up to the largest label
+
+
+class LabelScores(NamedTuple):
+    """The scores of one label. If only one of the two maps holds it, the distances are infinite.
+
+    Attributes:
+        dice: From 0 to 1.
+        hd95: As `hd95` gives it.
+        mean_distance: As `mean_surface_distance` gives it.
+        surface_dice: From 0 to 1.
+        predicted: The `topology` of the prediction.
+        expected: That of the target.
+    """
+
+    dice: float
+    hd95: float
+    mean_distance: float
+    surface_dice: float
+    predicted: Topology
+    expected: Topology
+
+    @property
+    def wrong_topology(self) -> bool:
+        """Whether the prediction has other numbers of pieces or holes than the target."""
+        return self.predicted != self.expected
+
+
+def by_label(
+    prediction: Image,
+    target: Image,
+    *,
+    spacing: Spacing | None = None,
+    labels: Iterable[int] | None = None,
+    tolerance: float = DEFAULT_TOLERANCE,
+) -> dict[int, LabelScores]:
+    """Score a 2D or 3D label map against its target, one label at a time.
+
+    Args:
+        prediction: Whole numbers.
+        target: Likewise, in the same shape. Where it is negative, the prediction does not count.
+        spacing: A voxel's size along each axis. By default, lengths are in voxels.
+        labels: Which to score. By default, every positive label that either map holds.
+        tolerance: That of the `surface_dice`.
+
+    Examples:
+        >>> target = np.array([[1, 1, 0, 2, 2, 0, 3]])
+        >>> scores = by_label(np.array([[1, 1, 0, 2, 0, 0, 0]]), target)
+        >>> {label: (round(each.dice, 2), each.hd95) for label, each in scores.items()}
+        {1: (1.0, 0.0), 2: (0.67, 0.95), 3: (0.0, inf)}
+    """
+    predicted, truth = as_label_maps(prediction, target)
+    require_one_case(truth)
+    steps = spacing_tuple(spacing, truth.ndim)
+    ours, theirs = _boxes(predicted), _boxes(truth)
+    chosen = sorted(ours | theirs) if labels is None else list(map(int, labels))
+    if min(chosen, default=1) < 1:
+        raise ValueError(f"labels must be 1 or more, but are {chosen}.")
+    scores = {}
+    for label in chosen:
+        boxes = [each[label] for each in (ours, theirs) if label in each]
+        box = _around(boxes, truth.shape)
+        pair = predicted[box] == label, truth[box] == label
+        distances = directed_distances(*pair, steps)
+        _, hd95, mean = summarize(*distances)
+        within = share_within(tolerance, *distances)
+        scores[label] = LabelScores(dice(*pair), hd95, mean, within, *map(topology, pair))
+    return scores
+
+
+def _boxes(labels: np.ndarray) -> dict[int, Box]:
+    """The bounding box of each positive label, in one pass where that is possible."""
+    from scipy.ndimage import find_objects
+
+    if labels.max(initial=0) > _LARGEST_INDEXED:
+        found = {
+            int(label): bounding_box(labels == label) for label in np.unique(labels[labels > 0])
+        }
+    else:
+        found = dict(enumerate(find_objects(labels.astype(np.int32)), 1))
+    return {label: box for label, box in found.items() if box is not None}
+
+
+def _around(boxes: list[Box], shape: tuple[int, ...]) -> Box:
+    """Both boxes with a margin, so that an organ of one slice stays part of a volume."""
+    sides = zip(*boxes or [(slice(0, 1),) * len(shape)], strict=True)
+    joint = tuple(slice(min(s.start for s in side), max(s.stop for s in side)) for side in sides)
+    return grow_box(joint, 1, shape)
