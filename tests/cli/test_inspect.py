@@ -33,7 +33,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(shapeloss, dims):
     assert "script" not in page.tags
     ranked = [names[row] for row in np.argsort(-model.summary.held_out_scores)]
     assert [text for text in page.texts if text in names] == ranked
-    assert len(page.links) == 5  # the mean, two modes, the variance and the Dice
+    assert len(page.links) == 10  # the mean, two modes, the variance, the Dice and five masks
     for link in page.links:
         content = base64.b64decode(link.removeprefix("data:image/png;base64,"), validate=True)
         assert np.asarray(Image.open(io.BytesIO(content)).convert("L")).std() > 5

@@ -1,4 +1,5 @@
 import nibabel as nib
+import nrrd
 import numpy as np
 import pytest
 from PIL import Image
@@ -55,7 +56,8 @@ def test_what_makes_a_folder_ambiguous(tmp_path):
     np.save(tmp_path / "b.npy", ball())
     with pytest.raises(ValueError, match=r"b\.npy stores no spacing, but a\.nii does"):
         MaskFolder(tmp_path)
-    Image.fromarray(ball()[10]).save(tmp_path / "c.png")
+    for name in ("c.png", "d.png"):
+        Image.fromarray(ball()[10]).save(tmp_path / name)
     with pytest.raises(ValueError, match=r"c\.png is 2D, but a\.nii is 3D"):
         MaskFolder(tmp_path, spacing=1)
 
@@ -80,7 +82,9 @@ def test_a_crop_around_two_organs_cuts_neither(tmp_path):
     pair = np.concatenate([ball(), 2 * ball((10, 15, 17))])[3:39, 5:23, 7:25]
     path = save(tmp_path / "a.nii", pair)
     assert [read_organ(path, labels=[label]).flaw() for label in (1, 2)] == [None, None]
-    assert read_organ(save(path, pair[6:]), labels=[1]).flaw() == "cut by the scan's edge"
+    segments = {"Segment0_Name": "left", "Segment0_Layer": "0", "Segment0_LabelValue": "1"}
+    nrrd.write(str(tmp_path / "a.seg.nrrd"), pair, segments)
+    assert read_organ(tmp_path / "a.seg.nrrd", segment="left").flaw() is None
 
 
 def test_a_broken_file_is_named_and_costs_no_other(tmp_path):
@@ -91,6 +95,20 @@ def test_a_broken_file_is_named_and_costs_no_other(tmp_path):
     with pytest.warns(UserWarning, match=r"a\.nii: it is truncated"):
         masks = MaskFolder(tmp_path)
     assert (masks.names, list(masks.left_out)) == (["b.nii"], ["a.nii"])
+
+
+def test_files_unlike_the_rest_are_left_out(tmp_path):
+    np.save(tmp_path / "0.npy", ball()[10])
+    np.save(tmp_path / "1.npy", ball())
+    save(tmp_path / "2.nii", ball(), (0.001,) * 3)
+    for name in ("a.nii", "b.nii"):
+        save(tmp_path / name, ball() + ball(radius=4))
+    with pytest.warns(UserWarning, match=r"0\.npy: it is 2D, unlike most. So are 2 more"):
+        masks = MaskFolder(tmp_path)
+    assert "no spacing" in masks.left_out["1.npy"]
+    assert "other units" in masks.left_out["2.nii"]
+    assert [(m.labels.max(), m.name) for m in masks.label_maps()] == [(2, "a.nii"), (2, "b.nii")]
+    assert masks.axes == "RAS"
 
 
 def test_one_numpy_number_serves_as_the_spacing(tmp_path):

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from shapeloss.cli.text import printable
+from shapeloss.shape_model.fit.selection import describe_left_out
 from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.structures import name_structure
 
 _ALIGNMENTS = {
     "stn": "by moments, then the spatial transformer",
@@ -20,9 +23,14 @@ def describe(model: ShapeModel) -> dict[str, str]:
     held = summary.variance_ratios[: model.num_modes].sum()
     dice = 100 * summary.held_out_dice
     oddest = int(np.argmax(summary.held_out_scores))
-    return {
-        "Masks": f"{len(summary.names)}, in {frame.dims}D",
-        "Spacing": spacing,
+    facts = {
+        "Shapes": f"{len(summary.names)}, in {frame.dims}D"
+        + ", from slices" * ("slices" in summary.notes),
+        "Structures": _structures(model),
+        "Per image": f"usually {model.instances} organs" if model.instances > 1 else "",
+        "Left out": describe_left_out(summary.left_out) if summary.left_out else "",
+        "Spacing": spacing
+        + (f", along {summary.axes}" if summary.axes and summary.spacing else ""),
         "Typical size": f"that of a {'disc' if frame.dims == 2 else 'ball'} of radius "
         f"{frame.radius:.3g}",
         "Alignment": _ALIGNMENTS[model.transformer.method],
@@ -31,3 +39,19 @@ def describe(model: ShapeModel) -> dict[str, str]:
         "Held-out Dice": f"{dice.mean():.1f} on average, {dice.min():.1f} at worst",
         "Most unusual": f"{summary.names[oddest]}, at {summary.held_out_scores[oddest]:.2f}",
     }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def print_facts(model: ShapeModel) -> None:
+    """As two columns."""
+    facts = describe(model)
+    width = max(map(len, facts))
+    print("\n".join(f"{name:{width}}  {printable(fact)}" for name, fact in facts.items()))
+
+
+def _structures(model: ShapeModel) -> str:
+    if segment := model.summary.notes.get("segment"):
+        return f"segment {segment!r}"
+    if model.structures is None:
+        return "all labels as one"
+    return ", ".join(map(name_structure, model.structures))

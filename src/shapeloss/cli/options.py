@@ -9,8 +9,9 @@ import torch
 from typer import Argument, Option
 
 from shapeloss._utils.spacing import spacing_tuple
+from shapeloss.shape_model.structures import Structures
 
-_MASKS = "Reading the masks"
+_MASKS = "Reading the files"
 
 SOURCE_HELP = "A label file, a folder of them, or a folder with one folder per case."
 
@@ -26,22 +27,22 @@ PredictionPattern = Annotated[
     str | None,
     Option(metavar="'pred*'", help="The names of the predictions.", rich_help_panel=_MASKS),
 ]
-Folder = Annotated[
-    Path, Argument(metavar="FOLDER", help="Label files: NIfTI, NRRD, MHA, PNG, TIFF or .npy.")
-]
+Folder = Annotated[Path, Argument(metavar="FOLDER", help=SOURCE_HELP)]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file from `shapeloss fit`.")]
+OutputFolder = Annotated[
+    Path, Option("--output", "-o", metavar="FOLDER", help="Gets one file for each, of equal name.")
+]
 Labels = Annotated[
     str | None,
     Option(
         metavar="1,2",
-        help="The labels that together make the organ.",
-        show_default="all but 0",
-        rich_help_panel=_MASKS,
+        help="The files' labels for the model's organ, or one for each of its structures.",
+        show_default="those of the fit",
     ),
 ]
 Segment = Annotated[
     str | None,
-    Option(metavar="NAME", help="Or a segment of Slicer's .seg.nrrd.", rich_help_panel=_MASKS),
+    Option(metavar="NAME", help="One segment of Slicer's .seg.nrrd.", rich_help_panel=_MASKS),
 ]
 Spacing = Annotated[
     str | None,
@@ -50,10 +51,6 @@ Spacing = Annotated[
         help="The voxel size of files that store none: 0.5, or 0.5x0.5x2 in array axis order.",
         rich_help_panel=_MASKS,
     ),
-]
-KeepCut = Annotated[
-    bool,
-    Option("--keep-cut", help="Keep organs that the scan's edge cuts.", rich_help_panel=_MASKS),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="A torch device, such as cuda.")]
 
@@ -66,6 +63,18 @@ def read_labels(text: str | None) -> list[int] | None:
     if not all(part.isdecimal() and int(part) > 0 for part in parts):
         raise ValueError(f"--labels takes whole numbers above 0, such as 1 or 1,2, not {text!r}.")
     return list(map(int, parts))
+
+
+def read_structures(text: str | None) -> Structures | None:
+    """From `1,2,3+4`."""
+    if text is None:
+        return None
+    parts = [[label.strip() for label in part.split("+")] for part in text.split(",")]
+    if not all(label.isdecimal() and int(label) > 0 for part in parts for label in part):
+        raise ValueError(
+            f"--structures takes whole numbers above 0, such as 1,2,3 or 1+2,2, not {text!r}."
+        )
+    return tuple(tuple(map(int, part)) for part in parts)
 
 
 def read_spacing(text: str | None) -> tuple[float, ...] | float | None:
@@ -92,14 +101,20 @@ def read_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def check_output(path: Path, suffix: str, inputs: Iterable[Path] = ()) -> None:
+def check_output(path: Path, suffixes: str | tuple[str, ...], inputs: Iterable[Path] = ()) -> None:
     """Refuse an output that would replace an input or another kind of file, or fail at the end."""
+    suffix = suffixes if isinstance(suffixes, str) else " or ".join(suffixes)
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a {suffix} file to write.")
     if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
         raise ValueError(f"{path} is one of the inputs. Choose another name for the output.")
-    if path.suffix.lower() != suffix:
+    if not path.name.lower().endswith(suffixes):
         raise ValueError(f"The output's name must end in {suffix}, but is {path}.")
+    check_writable(path)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a file whose folder neither exists nor can be made, or is read-only."""
     parent = next(folder for folder in path.absolute().parents if folder.exists())
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise ValueError(f"Cannot write {path}: {parent} is not a writable folder.")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -11,8 +12,10 @@ from shapeloss import plot
 from shapeloss.cli.facts import describe
 from shapeloss.cli.poses import PoseReadout
 from shapeloss.cli.text import printable
-from shapeloss.plot.style import BLUE, as_chart
+from shapeloss.plot.modes import central_section, shape_along, structure_colours
+from shapeloss.plot.style import BLUE, INK, as_chart, as_picture, class_colour, fill, outline
 from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.structures import name_structure
 
 _LEADING_MODES = 6
 _UNUSUAL_MASKS = 10
@@ -43,6 +46,8 @@ def render_report(model: ShapeModel, title: str) -> str:
         },
         mirrored=int(readout.mirrored(readout.fitted).sum()),
         unusual=np.argsort(-summary.held_out_scores)[:_UNUSUAL_MASKS],
+        structures=_structure_rows(model),
+        unusual_pictures=_unusual_figures(model),
     )
 
 
@@ -57,6 +62,51 @@ def _mean_figure(model: ShapeModel) -> Figure:
     ):
         plot.mean_shape(model, axis=axis, ax=ax)
     return figure
+
+
+def _structure_rows(model: ShapeModel) -> list[dict[str, Any]]:
+    summary = model.summary
+    if model.structures is None or len(model.structures) == 1:
+        return []
+    assert summary.volumes is not None
+    assert summary.structure_dice is not None
+    return [
+        {
+            "name": name_structure(labels),
+            "colour": colour,
+            "volume": np.median(volumes),
+            "dice": dice.mean(),
+        }
+        for labels, colour, volumes, dice in zip(
+            model.structures,
+            structure_colours(model),
+            summary.volumes.T,
+            summary.structure_dice.T,
+            strict=True,
+        )
+    ]
+
+
+def _unusual_figures(model: ShapeModel) -> dict[int, Figure]:
+    """The sections that the fit kept, under the outline of the mean, by row of the summary."""
+    summary, figures = model.summary, {}
+    if summary.unusual_rows is None or summary.unusual_sections is None:
+        return {}
+    mean, shape = shape_along(model, 0, 0), model.frame.shape
+    cuts = [0] if len(shape) == 2 else [2, 1, 0]
+    for row, sections in zip(summary.unusual_rows.tolist(), summary.unusual_sections, strict=True):
+        figure = figures[row] = Figure((3.4, 2.4), layout="constrained")
+        outlines = [np.stack([central_section(sdm, axis) for sdm in mean]) for axis in cuts]
+        widths = [each.shape[2] for each in outlines]
+        panels = figure.subplots(1, len(cuts), squeeze=False, width_ratios=widths)[0]
+        for ax, axis, maps in zip(panels, cuts, outlines, strict=True):
+            margins = (len(sections[axis]) - np.array(maps.shape[1:])) // 2
+            labels = sections[axis][tuple(map(slice, margins, margins + maps.shape[1:]))]
+            for label in np.unique(labels[labels > 0]).tolist():
+                fill(ax, 0.5 - (labels == label), class_colour(label), alpha=0.8)
+            outline(ax, maps, color=INK, linewidth=0.7)
+            as_picture(ax, labels.shape, (1, 1))
+    return figures
 
 
 def _mode_figure(model: ShapeModel, mode: int) -> Figure:

@@ -16,6 +16,12 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def print_left_out(reasons: Mapping[str, str]) -> None:
+    """One line for each."""
+    for name, reason in reasons.items():
+        print(printable(f"Left out {name}: {reason}"))
+
+
 def as_table(rows: Sequence[Row], formats: Mapping[str, str]) -> str:
     """Aligned columns. Those in `formats` hold numbers; a missing value is blank."""
     columns = []

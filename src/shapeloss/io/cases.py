@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,7 +97,7 @@ class Case(NamedTuple):
 
 
 class Cases:
-    """The label files of a data set. The arguments are those of `MaskFolder`.
+    """The label files of a data set. The arguments are those of `MaskFolder` and `LabelFile`.
 
     Attributes:
         paths: Each file by its name, which is its path from the folder.
@@ -110,15 +110,17 @@ class Cases:
         pattern: str | None = None,
         segment: str | None = None,
         spacing: Sequence[float] | float | None = None,
+        usual_segment: str | None = None,
     ) -> None:
         self.source = Path(source)
-        self._pattern, self._segment, self._spacing = pattern, segment, spacing
+        self._pattern, self._spacing = pattern, spacing
+        self._open = partial(LabelFile, segment=segment, usual_segment=usual_segment)
         root = self.source if self.source.is_dir() else self.source.parent
         self.paths = {p.relative_to(root).as_posix(): p for p in list_masks(source, pattern)}
 
     def read(self, name: str) -> Case:
         """Open one file."""
-        file = LabelFile(self.paths[name], self._segment)
+        file = self._open(self.paths[name])
         spacing = spacing_of(file, self._spacing)
         white = white_of(file.labels)
         if white is None or self._white_is_a_label:
@@ -148,7 +150,7 @@ class Cases:
         """If 255 stands beside other labels anywhere, it is no organ where it stands alone."""
         for path in self.paths.values():
             with suppress(ValueError, OSError):  # that file is named when its own turn comes
-                labels = LabelFile(path, self._segment).labels
+                labels = self._open(path).labels
                 if labels.max() in WHITES and white_of(labels) is None:
                     return True
         return False

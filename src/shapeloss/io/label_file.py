@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from shapeloss._utils.files import write_atomically
-from shapeloss.io.cropping import is_tight_crop
 from shapeloss.io.formats import MASK_SUFFIXES, PAIRED_SUFFIXES, format_of, suffix_of
 from shapeloss.io.labels import as_labels, refuse_grey_levels
 from shapeloss.io.layers import merge_layers, spread_layers
 from shapeloss.io.orientation import Orientation
-from shapeloss.io.segments import choose_segments, merge_segments, spread_segments
+from shapeloss.io.segments import choose_segments, list_segments, merge_segments, spread_segments
 from shapeloss.io.stored import Stored
 
 _SPACING_ROUNDING = 0.005  # of a spacing that was saved with three decimals
@@ -35,8 +34,14 @@ class LabelFile:
     """
 
     def __init__(
-        self, path: Path, segment: str | None = None, known: tuple[str, ...] = MASK_SUFFIXES
+        self,
+        path: Path,
+        segment: str | None = None,
+        *,
+        usual_segment: str | None = None,
+        known: tuple[str, ...] = MASK_SUFFIXES,
     ) -> None:
+        """`usual_segment` stands in for `segment` in a file that has segments."""
         self.path = path
         if not path.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
@@ -50,6 +55,8 @@ class LabelFile:
                 raise ValueError(
                     f"it holds {layers.dtype} of shape {self.shape}, not a 2D or 3D image."
                 )
+            if segment is None and usual_segment is not None and list_segments(self.stored):
+                segment = usual_segment
             self._segments = choose_segments(self.stored, segment)
         self.oriented = self.stored.directions is not None
         steps = self.stored.spacing
@@ -73,11 +80,15 @@ class LabelFile:
             refuse_grey_levels(labels)
         return labels
 
-    def is_tight_crop(self) -> bool:
-        """Whether the file was cropped to the bounding box of all its labels or segments."""
+    def beside_other_segments(self, labels: np.ndarray) -> np.ndarray:
+        """`labels`, with a label of its own for the segments that were not read.
+
+        That shows whether the file was cropped to all its segments together.
+        """
         if not self._segments:
-            return is_tight_crop(self.labels)
-        return is_tight_crop(self.orientation.apply(self.stored.layers.max(0)))
+            return labels
+        others = (self.orientation.apply(self.stored.layers.max(0)) > 0) & (labels == 0)
+        return np.where(others, np.int32(labels.max()) + 1, labels) if others.any() else labels
 
     def grid_difference(self, other: "LabelFile") -> str | None:
         """In what the two files' voxels lie differently, as far as both of them say."""

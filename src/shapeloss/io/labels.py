@@ -18,6 +18,11 @@ def as_labels(values: np.ndarray) -> np.ndarray:
     return np.array(values, dtype=np.uint8 if low >= 0 and high <= 255 else np.int64, order="C")
 
 
+def labels_in(labels: np.ndarray) -> tuple[int, ...]:
+    """The positive labels of a label map, in order."""
+    return tuple(np.unique(labels[labels > 0]).tolist())
+
+
 def white_of(values: np.ndarray) -> int | None:
     """The value of white, if the mask holds nothing but black and white."""
     high = values.max()

@@ -1,23 +1,27 @@
 """From label files to one organ each, and from a folder to the masks of a fit."""
 
 import os
+import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from tqdm.auto import tqdm
 
 from shapeloss._utils.spacing import spacing_tuple
-from shapeloss.geometry.exposure import is_cut
 from shapeloss.io.cases import Case, Cases, spacing_of
 from shapeloss.io.label_file import LabelFile
-from shapeloss.io.labels import white_of
+from shapeloss.io.labels import labels_in, white_of
+from shapeloss.shape_model.fit.label_maps import LabelMap
+from shapeloss.shape_model.instances import split_instances
+from shapeloss.shape_model.structures import select_labels
 
 EMPTY = "empty"
 CUT = "cut by the scan's edge"
+# Scans of one organ differ tenfold in their voxels' size, and units a thousandfold.
+_OTHER_UNITS = 100
 
 
 class Organ(NamedTuple):
@@ -27,21 +31,17 @@ class Organ(NamedTuple):
         mask: Booleans.
         spacing: The file's own, or else the one given, or else `None`.
         labels: Every positive label in the file, chosen or not.
-        cropped: Whether the file was cropped to the bounding box of all its labels.
+        cut: Whether the scan's edge cuts it; of paired organs, whether it cuts both.
     """
 
     mask: np.ndarray
     spacing: tuple[float, ...] | None
     labels: tuple[int, ...]
-    cropped: bool = False
+    cut: bool = False
 
     def flaw(self) -> str | None:
         """Why this is no whole organ, if it is not."""
-        if not self.mask.any():
-            return EMPTY
-        spacing = torch.tensor([spacing_tuple(self.spacing, self.mask.ndim)])
-        cut = is_cut(torch.from_numpy(self.mask)[None, None], spacing)
-        return CUT if cut and not self.cropped else None
+        return EMPTY if not self.mask.any() else CUT if self.cut else None
 
 
 def read_organ(
@@ -77,15 +77,25 @@ def read_organ(
 
 def organ_of(case: Case, labels: Sequence[int] | None) -> Organ:
     """The union of some labels, by default of all positive ones."""
-    values = case.labels
-    found = tuple(np.unique(values[values > 0]).tolist())
-    if labels is None and 255 in found:
+    found = labels_in(case.labels)
+    if labels is None:
+        _refuse_ignore_label(str(case.file.path), found)
+    chosen = found if labels is None else tuple(labels)
+    return Organ(select_labels(case.labels, chosen), case.spacing, found, _is_cut(case, chosen))
+
+
+def _is_cut(case: Case, labels: tuple[int, ...]) -> bool:
+    values = case.file.beside_other_segments(case.labels)
+    organs = split_instances(values, (labels,), spacing_tuple(case.spacing, values.ndim))
+    return bool(organs) and all(organ.cut for organ in organs)
+
+
+def _refuse_ignore_label(name: str, found: tuple[int, ...]) -> None:
+    if 255 in found:
         raise ValueError(
-            f"{case.file.path} holds the labels {_listed(found)}, and 255 often marks voxels to "
-            "ignore. Choose the organ's labels."
+            f"{name} holds the labels {_listed(found)}, and 255 often marks voxels to ignore. "
+            "Choose the organ's labels."
         )
-    mask = values > 0 if labels is None else np.isin(values, labels)
-    return Organ(mask, case.spacing, found, case.file.is_tight_crop())
 
 
 def _require_one_choice(labels: Sequence[int] | None, segment: str | None) -> None:
@@ -111,8 +121,9 @@ class MaskFolder:
         names: The kept files' paths from the folder.
         spacings: One for each of them, or `None` if no file has one.
         labels: The labels that make the organ, as far as they occur.
-        left_out: The reason for each of the other files, by name. Those that cannot be read
-            also raise one warning.
+        left_out: The reason for each of the other files, by name. Those that are broken, or
+            unlike most in dimensions or units, also raise one warning.
+        axes: `"RAS"` if the files are volumes that say how they lie in the patient, or `None`.
 
     Examples:
         >>> import tempfile, shapeloss as sl
@@ -140,58 +151,98 @@ class MaskFolder:
     ) -> None:
         _require_one_choice(labels, segment)
         self._cases = Cases(folder, pattern=pattern, segment=segment, spacing=spacing)
-        self._labels = labels
         self.left_out: dict[str, str] = {}
-        kept: dict[str, tuple[float, ...] | None] = {}
-        found: set[int] = set()
-        examples: dict[int, str] = {}
-        errors = []
+        files, errors = {}, []
         for name in tqdm(self._cases.paths, "Checking files", leave=False, disable=not progress):
             try:
-                case = self._cases.read(name)
+                files[name] = _survey(self._cases.read(name), labels, keep_cut)
             except (ValueError, FileNotFoundError) as error:
                 errors.append(error)
-                self.left_out[name] = str(error.__cause__ or error).rstrip(".")
-                continue
-            organ = organ_of(case, labels)
-            found.update(organ.labels)
-            examples.setdefault(organ.mask.ndim, name)
-            if len(examples) > 1:
-                raise ValueError(f"{examples[2]} is 2D, but {examples[3]} is 3D. Move one away.")
-            flaw = organ.flaw()
-            if flaw is None or (flaw == CUT and keep_cut):
-                kept[name] = organ.spacing
-            else:
-                self.left_out[name] = flaw
-        if len(errors) == len(self._cases.paths):
+                self.left_out[name] = str(error).split(f"{name}: ", 1)[-1].rstrip(".")
+        if not files:
             raise errors[0]
-        if errors:
-            warnings.warn(f"Files left out as unreadable: {len(errors)}. {errors[0]}", stacklevel=2)
-        if missing := set(labels or ()) - found:
-            raise ValueError(
-                f"No mask in {folder} holds the label {min(missing)}. Their labels: "
-                f"{_listed(sorted(found))}. A mask of 0 and 255 reads as 0 and 1."
-            )
-        self.labels = tuple(sorted(set(labels or found)))
+        self.left_out |= _odd_ones(files)
+        if self.left_out:
+            name, reason = next(iter(self.left_out.items()))
+            others = f" So are {len(self.left_out) - 1} more." * (len(self.left_out) > 1)
+            warnings.warn(f"A file is left out, {name}: {reason}.{others}", stacklevel=2)
+        files = {name: file for name, file in files.items() if name not in self.left_out}
+        self.labels = _choose_labels(folder, files, labels)
+        self.left_out |= {name: file.flaw for name, file in files.items() if file.flaw}
+        kept = {name: file for name, file in files.items() if file.flaw is None}
         self.names = list(kept)
-        self.spacings = _all_or_none(kept)
+        self.spacings = [file.spacing for file in kept.values() if file.spacing] or None
+        self.axes = "RAS" if kept and all(file.anatomical for file in kept.values()) else None
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __iter__(self) -> Iterator[np.ndarray]:
+        return (select_labels(labels, self.labels) for labels, *_ in self.label_maps())
+
+    def label_maps(self) -> Iterator[LabelMap]:
+        """The kept files with all their labels, spacings and names, for a fit with `structures`."""
         for name in self.names:
-            yield organ_of(self._cases.read(name), self._labels).mask
+            case = self._cases.read(name)
+            yield LabelMap(case.file.beside_other_segments(case.labels), case.spacing, name)
 
 
-def _all_or_none(spacings: dict[str, tuple[float, ...] | None]) -> list[tuple[float, ...]] | None:
-    known = {name: spacing for name, spacing in spacings.items() if spacing is not None}
-    if known and len(known) < len(spacings):
+class _Survey(NamedTuple):
+    """What is remembered of a file between the two readings."""
+
+    dims: int
+    spacing: tuple[float, ...] | None
+    anatomical: bool
+    labels: tuple[int, ...]
+    flaw: str | None
+
+
+def _survey(case: Case, labels: Sequence[int] | None, keep_cut: bool) -> _Survey:
+    found, dims = labels_in(case.labels), case.labels.ndim
+    chosen = tuple(label for label in found if labels is None or label in labels)
+    flaw = EMPTY if not chosen else CUT if not keep_cut and _is_cut(case, chosen) else None
+    return _Survey(dims, case.spacing, case.file.oriented and dims == 3, found, flaw)
+
+
+def _odd_ones(files: dict[str, _Survey]) -> dict[str, str]:
+    """The files that cannot be compared with most of the others, and why."""
+    flat, solid = ([name for name in files if files[name].dims == dims] for dims in (2, 3))
+    if len(flat) == len(solid):
+        raise ValueError(f"{flat[0]} is 2D, but {solid[0]} is 3D. Move one away.")
+    few, most = sorted((flat, solid), key=len)
+    odd = {name: f"it is {files[name].dims}D, unlike most" for name in few}
+
+    most = [name for name in most if files[name].flaw is None]
+    steps = {name: max(spacing) for name in most if (spacing := files[name].spacing)}
+    if not steps:
+        return odd
+    lacking = [name for name in most if name not in steps]
+    if len(lacking) >= len(steps):
         raise ValueError(
-            f"{min(spacings.keys() - known)} stores no spacing, but {min(known)} does, so their "
-            "sizes cannot be compared. Give a spacing for the files that have none."
+            f"{lacking[0]} stores no spacing, but {min(steps)} does, so their sizes cannot be "
+            "compared. Give a spacing for the files that have none."
         )
-    return list(known.values()) or None
+    odd |= dict.fromkeys(lacking, "it stores no spacing, unlike most")
+    usual = statistics.median_low(steps.values())
+    for name, step in steps.items():
+        if not 1 / _OTHER_UNITS < step / usual < _OTHER_UNITS:
+            odd[name] = f"its spacing of {step:g} is in other units than the usual {usual:g}"
+    return odd
+
+
+def _choose_labels(
+    folder: object, files: dict[str, _Survey], labels: Sequence[int] | None
+) -> tuple[int, ...]:
+    found = set().union(*(file.labels for file in files.values()))
+    if labels is None:
+        for name in sorted(files, key=lambda name: -len(files[name].labels)):
+            _refuse_ignore_label(name, files[name].labels)
+    elif missing := set(labels) - found:
+        raise ValueError(
+            f"No mask in {folder} holds the label {min(missing)}. Their labels: "
+            f"{_listed(sorted(found))}. A mask of 0 and 255 reads as 0 and 1."
+        )
+    return tuple(sorted(set(labels or found)))
 
 
 def _listed(labels: Sequence[int]) -> str:

@@ -20,11 +20,14 @@ from shapeloss.plot.style import (
     as_chart,
     as_picture,
     class_colour,
+    fill,
     one_axes,
     outline,
     several_axes,
 )
+from shapeloss.shape_model.inputs import spacing_or_default
 from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.structures import select_labels
 
 _ZOOM = 3
 
@@ -129,7 +132,8 @@ def standard_view(
     Args:
         model: A 2D or 3D model.
         image: The scan.
-        predicted: The mask that gives the pose, outlined in orange.
+        predicted: The mask that gives the pose, outlined in orange. For a model of several
+            structures it is a label map, drawn as `prediction` draws it.
         truth: A mask to outline in green.
         spacing: A voxel's size along each axis; by default that of the fit.
         axes: One for a 2D scan; three for a volume's central planes.
@@ -143,23 +147,27 @@ def standard_view(
     """
     given = {} if truth is None else {"truth": truth}
     scan, masks = _read_case(image, **given, prediction=predicted)
-    masks = {name: mask > 0 for name, mask in masks.items()}
-    if not masks["prediction"].any():
+    parts = (masks["prediction"] > 0)[None]
+    if model.structures is not None and masks["prediction"].dtype != bool:
+        parts = np.stack([select_labels(masks["prediction"], each) for each in model.structures])
+    if not parts.any():
         raise ValueError("The predicted mask is empty, so it has no pose.")
-    layers = torch.from_numpy(np.stack([scan, *masks.values()], dtype=np.float32))[None]
+    shown = {(name, k): mask == k for k in _labels_in(masks) for name, mask in masks.items()}
+    layers = torch.from_numpy(np.stack([scan, *shown.values(), *parts], dtype=np.float32))[None]
     # Beyond the scan, resampling repeats the border. A black one keeps that from streaking.
     layers[0, 0] -= float(scan.min())
     layers = F.pad(layers, [1, 1] * scan.ndim).to(model.basis.mean.device)
-    spacing = model.summary.spacing if spacing is None else spacing
-    pose = model.encode(signed_distance(layers[:, -1:], spacing=spacing), spacing=spacing).pose
-    view, *shares = as_array(model.standardize(layers, pose, spacing=spacing, zoom=_ZOOM)[0])
+    layers, organ = layers.split([1 + len(shown), len(parts)], 1)
+    steps = spacing_or_default(model, spacing)
+    pose = model.encode(signed_distance(organ, spacing=steps), spacing=steps).pose
+    view, *shares = as_array(model.standardize(layers, pose, spacing=steps, zoom=_ZOOM)[0])
 
     cuts = [0] if scan.ndim == 2 else [2, 1, 0]
     panels = several_axes(axes, len(cuts), (2.6, 4))
     if axes is None and (grid := panels[0].get_gridspec()):  # so that all have one scale
         grid.set_width_ratios([central_section(view, axis).shape[1] for axis in cuts])
     for ax, axis in zip(panels, cuts, strict=True):
-        fields = {(n, 1): central_section(s, axis) for n, s in zip(masks, shares, strict=True)}
+        fields = {key: central_section(s, axis) for key, s in zip(shown, shares, strict=True)}
         _draw_case(ax, central_section(view, axis), fields, (1, 1))
         ax.images[-1].set_clim(view.min(), view.max())
     return panels
@@ -196,9 +204,9 @@ def _draw_case(
         if not several:
             colour = TRUTH if name == "truth" else PREDICTION
             outline(ax, 0.5 - share, color=colour, linewidth=1.6, label=name)
-        elif name == "truth" and share.max() > 0.5:
-            ax.contourf(1.0 * share, [0.5, 2], colors=class_colour(label), alpha=0.35)
-        elif name == "prediction" and label in shown:
+        elif name == "truth":
+            fill(ax, 0.5 - share, class_colour(label), alpha=0.35)
+        elif label in shown:
             inset = 0.85 - share  # so that neighbours' outlines lie side by side
             outline(ax, inset, color=class_colour(label), linewidth=1.6, label=f"label {label}")
     if several and any(name == "truth" for name, _ in shares):  # for the legend

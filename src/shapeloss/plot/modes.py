@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from shapeloss.plot.style import (
@@ -13,14 +14,18 @@ from shapeloss.plot.style import (
     PALE,
     as_chart,
     as_picture,
+    class_colour,
+    fill,
     one_axes,
     outline,
 )
 from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.neighbours import paint_labels, reconcile
+from shapeloss.shape_model.structures import name_structure
 
 
 def mean_shape(model: ShapeModel, *, axis: int = -1, ax: Axes | None = None) -> Axes:
-    """The outline of the mean shape.
+    """The outline of the mean shape. Several structures get a colour each, and a legend entry.
 
     Args:
         model: A 2D or 3D model. Its axes run from the organ's longest to its shortest.
@@ -28,9 +33,7 @@ def mean_shape(model: ShapeModel, *, axis: int = -1, ax: Axes | None = None) -> 
         ax: Where to draw.
     """
     ax = one_axes(ax, (3, 3.6))
-    mean = central_section(shape_along(model, 0, 0), axis)
-    outline(ax, mean, fill=PALE, color=INK, linewidth=1.2, label="mean")
-    as_picture(ax, mean.shape, (1, 1))
+    _draw_mean(ax, model, axis, strength=0.75)
     return ax
 
 
@@ -59,9 +62,12 @@ def mode_contours(
         ['mean', '−2σ', '+2σ']
     """
     shapes = {amount: shape_along(model, mode, amount) for amount in (-deviations, deviations)}
-    ax = mean_shape(model, axis=axis, ax=ax)
-    for (amount, sdm), colour in zip(shapes.items(), (BLUE, ORANGE), strict=True):
-        outline(ax, central_section(sdm, axis), color=colour, linewidth=2, label=in_sigmas(amount))
+    ax = one_axes(ax, (3, 3.6))
+    _draw_mean(ax, model, axis, strength=0.25)
+    for (amount, maps), colour in zip(shapes.items(), (BLUE, ORANGE), strict=True):
+        sections = np.stack([central_section(sdm, axis) for sdm in maps])
+        width = 2 if len(maps) == 1 else 1.3
+        outline(ax, sections, color=colour, linewidth=width, label=in_sigmas(amount))
     ax.set_title(f"mode {mode}: {model.summary.variance_ratios[mode]:.0%}", fontsize="medium")
     return ax
 
@@ -89,12 +95,33 @@ def variance_curve(model: ShapeModel, *, ax: Axes | None = None) -> Axes:
 
 
 def shape_along(model: ShapeModel, mode: int, deviations: float) -> np.ndarray:
-    """Eq. 1 for one mode: a signed distance map on the model's grid."""
+    """Eq. 1 for one mode: the signed distance maps `(C, *G)` on the model's grid."""
     if not 0 <= mode < model.num_modes:
         raise ValueError(f"mode must be from 0 to {model.num_modes - 1}, but is {mode}.")
     coefficients = torch.zeros_like(model.basis.deviations)
     coefficients[mode] = deviations * model.basis.deviations[mode]
-    return model.basis.reconstruct(coefficients[None])[0, 0].numpy(force=True)
+    maps = model.basis.reconstruct(coefficients[None])
+    return reconcile(maps, model.summary, model.frame)[0].numpy(force=True)
+
+
+def structure_colours(model: ShapeModel) -> list[str]:
+    """Each structure has the colour of the label that it is painted in."""
+    each_alone = 1 - 2 * torch.eye(model.basis.shape[0])
+    return list(map(class_colour, paint_labels(each_alone, model.structures).tolist()))
+
+
+def _draw_mean(ax: Axes, model: ShapeModel, axis: int, strength: float) -> None:
+    sections = np.stack([central_section(sdm, axis) for sdm in shape_along(model, 0, 0)])
+    if model.structures is None or len(model.structures) == 1:
+        fill(ax, sections[0], PALE)
+    else:
+        parts = zip(model.structures, sections, structure_colours(model), strict=True)
+        for labels, section, colour in sorted(parts, key=lambda part: -len(part[0])):
+            tint = to_hex(1 - strength * (1 - np.array(to_rgb(colour))))
+            fill(ax, section, tint)
+            ax.fill([], [], color=tint, label=name_structure(labels))
+    outline(ax, sections, color=INK, linewidth=1.2 if len(sections) == 1 else 0.6, label="mean")
+    as_picture(ax, sections.shape[1:], (1, 1))
 
 
 def central_section(image: np.ndarray, axis: int) -> np.ndarray:

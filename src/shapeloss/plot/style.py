@@ -59,10 +59,16 @@ def as_picture(ax: Axes, shape: Sequence[int], spacing: Sequence[float]) -> None
     ax.spines[:].set_visible(False)
 
 
-def outline(ax: Axes, field: np.ndarray, *, fill: str | None = None, **line: Any) -> None:
-    """Draw where a 2D field crosses zero, as one line with gaps, so that it has one label."""
+def outline(ax: Axes, fields: np.ndarray, **line: Any) -> None:
+    """Draw where 2D fields cross zero, as one line with gaps, so that it has one label."""
     gap = np.full((1, 2), np.nan)
-    points = np.concatenate([gap, *(np.vstack([ring, gap]) for ring in find_contours(field, 0))])
-    if fill is not None and field.min() < 0:
-        ax.contourf(field, [field.min() - 1, 0], colors=fill)
+    each = fields.reshape(-1, *fields.shape[-2:])
+    rings = [np.vstack([ring, gap]) for field in each for ring in find_contours(field, 0)]
+    points = np.concatenate([gap, *rings])
     ax.plot(points[:, 1], points[:, 0], solid_joinstyle="round", solid_capstyle="round", **line)
+
+
+def fill(ax: Axes, field: np.ndarray, colour: str, alpha: float = 1.0) -> None:
+    """Paint where a 2D field is negative."""
+    if field.min() < 0:
+        ax.contourf(field, [field.min() - 1, 0], colors=colour, alpha=alpha)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.colors import LinearSegmentedColormap, to_rgb
 from mpl_toolkits.mplot3d.art3d import Poly3DCollection
 from scipy import ndimage
 from skimage.measure import marching_cubes
 
-from shapeloss.plot.modes import in_sigmas, shape_along
+from shapeloss.plot.modes import in_sigmas, shape_along, structure_colours
 from shapeloss.plot.style import BLUE, ORANGE, several_axes
 from shapeloss.shape_model.model import ShapeModel
 
@@ -27,6 +27,7 @@ def mode_surfaces(
     """A 3D mode as three surfaces: below the mean, at it, and above (Boussaid et al., fig. 2).
 
     A surface is orange where it lies outside the mean shape, and blue where it lies inside.
+    Several structures get a colour each instead.
 
     Args:
         model: A 3D model.
@@ -43,15 +44,40 @@ def mode_surfaces(
     """
     if model.frame.dims != 3:
         raise ValueError("Surfaces need a 3D model. Draw a 2D one with mode_contours.")
-    mean = _upright(shape_along(model, mode, 0))
     panels = several_axes(axes, 3, (2.6, 3.2), projection="3d")
     if any(ax.name != "3d" for ax in panels):
         raise ValueError("Surfaces need axes made with projection='3d'.")
     for ax, amount in zip(panels, (-deviations, 0, deviations), strict=True):
-        sdm = _upright(shape_along(model, mode, amount))
-        _draw_surface(ax, sdm, -mean / (_FULL_COLOUR * model.frame.radius))
+        draw_surfaces(ax, model, mode, amount)
         ax.set_title(in_sigmas(amount), fontsize="medium")
     return panels
+
+
+def draw_surfaces(ax: Any, model: ShapeModel, mode: int, deviations: float) -> None:
+    """One shape along a mode. All triangles are one collection, so that they hide each other."""
+    maps = list(map(_upright, shape_along(model, mode, deviations)))
+    triangles, colours = [], []
+    for sdm, colour in zip(maps, structure_colours(model), strict=True):
+        if not sdm.min() < 0 < sdm.max():
+            continue
+        vertices, faces, *_ = marching_cubes(sdm, 0)
+        centres = vertices[faces].mean(1).T
+        paint = np.array(to_rgb(colour))
+        if len(maps) == 1:
+            outside = _sample(_upright(shape_along(model, mode, 0)[0]), centres)
+            paint = _COLOURS(0.5 + outside / (2 * _FULL_COLOUR * model.frame.radius))[:, :3]
+        triangles.append(vertices[faces])
+        colours.append(paint * _lighting(sdm, centres)[:, None])
+    if triangles:
+        paint = np.concatenate(colours)
+        mesh = Poly3DCollection(np.concatenate(triangles), facecolors=paint, edgecolors=paint)
+        mesh.set_linewidth(0.3)  # hides the seams between triangles
+        ax.add_collection3d(mesh)
+    wide, deep, high = maps[0].shape
+    ax.set(xlim=(0, wide), ylim=(0, deep), zlim=(0, high))
+    ax.set_box_aspect((wide, deep, high), zoom=1.4)
+    ax.view_init(elev=12, azim=-72)
+    ax.set_axis_off()
 
 
 def _upright(sdm: np.ndarray) -> np.ndarray:
@@ -60,23 +86,13 @@ def _upright(sdm: np.ndarray) -> np.ndarray:
     return finer.transpose(1, 2, 0)[..., ::-1]
 
 
-def _draw_surface(ax: Any, sdm: np.ndarray, depth_in_mean: np.ndarray) -> None:
-    if sdm.min() < 0 < sdm.max():
-        vertices, faces, *_ = marching_cubes(sdm, 0)
-        centres = vertices[faces].mean(1).T
+def _lighting(sdm: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The map's gradient is a smoother normal than the triangles' own."""
+    slopes = np.gradient(ndimage.gaussian_filter(sdm, 1))
+    normals = np.stack([_sample(slope, points) for slope in slopes], 1)
+    facing = normals @ _LIGHT / np.linalg.norm(normals, axis=1).clip(1e-12)
+    return 0.66 + 0.34 * facing.clip(-0.5, 1)
 
-        def at_faces(field: np.ndarray) -> np.ndarray:
-            return ndimage.map_coordinates(field, centres, order=1)
 
-        # The map's gradient is a smoother normal than the triangles' own.
-        normals = np.stack([*map(at_faces, np.gradient(ndimage.gaussian_filter(sdm, 1)))], 1)
-        facing = normals @ _LIGHT / np.linalg.norm(normals, axis=1).clip(1e-12)
-        colours = _COLOURS(0.5 - at_faces(depth_in_mean) / 2)[:, :3]
-        colours *= (0.66 + 0.34 * facing.clip(-0.5, 1))[:, None]
-        mesh = Poly3DCollection(vertices[faces], facecolors=colours, edgecolors=colours)
-        mesh.set_linewidth(0.3)  # hides the seams between triangles
-        ax.add_collection3d(mesh)
-    ax.set(xlim=(0, sdm.shape[0]), ylim=(0, sdm.shape[1]), zlim=(0, sdm.shape[2]))
-    ax.set_box_aspect(sdm.shape, zoom=1.4)
-    ax.view_init(elev=12, azim=-72)
-    ax.set_axis_off()
+def _sample(field: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return ndimage.map_coordinates(field, points, order=1)

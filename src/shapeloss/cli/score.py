@@ -3,18 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.ndimage import find_objects
 from tqdm.auto import tqdm
+from typer import Option
 
+from shapeloss._utils.files import write_atomically
+from shapeloss.cli import options
 from shapeloss.cli.poses import PoseReadout
-from shapeloss.cli.text import Row
+from shapeloss.cli.text import Row, as_csv, as_table
 from shapeloss.distance import signed_distance
 from shapeloss.geometry.pose import Pose
-from shapeloss.io import Organ
+from shapeloss.io import Organ, list_masks, read_organ
 from shapeloss.shape_model.model import ShapeModel
 
 NUMBER_FORMATS = {
@@ -78,3 +82,30 @@ def _score_and_pose(
     offset = torch.tensor((before - after) / 2 * spacing)
     unusualness = model.score(crop, spacing=spacing).item()
     return unusualness, pose._replace(translation=pose.translation + offset)
+
+
+def score(
+    model: options.Model,
+    folder: options.Folder,
+    output: Annotated[
+        Path | None, Option("--output", "-o", "--csv", help="Also write the table as CSV.")
+    ] = None,
+    labels: options.Labels = None,
+    segment: options.Segment = None,
+    spacing: options.Spacing = None,
+    device: options.Device = "cpu",
+) -> None:
+    """List each mask's unusualness, volume and pose, the most unusual first.
+
+    It needs no ground truth, so it can flag failed segmentations.
+    """
+    loaded, paths = ShapeModel.load(model).to(options.read_device(device)), list_masks(folder)
+    if output is not None:
+        options.check_output(output, ".csv", [model, *paths])
+    chosen, fallback = options.read_labels(labels), options.read_spacing(spacing)
+    rows = score_files(
+        loaded, paths, lambda p: read_organ(p, labels=chosen, segment=segment, spacing=fallback)
+    )
+    if output is not None:  # first, since a reader such as `head` may close the pipe
+        write_atomically(output, as_csv(rows))
+    print(as_table(rows, NUMBER_FORMATS))
