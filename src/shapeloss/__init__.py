@@ -5,6 +5,11 @@ from types import ModuleType
 
 from shapeloss import functional
 from shapeloss.distance import signed_distance
+from shapeloss.geometry.drawn_labels import (
+    labels_from_extreme_points,
+    labels_from_scribbles,
+    labels_from_slices,
+)
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.weight_maps import band_weight_map, error_weight_map, region_weight_map
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
@@ -45,6 +50,9 @@ __all__ = [
     "error_weight_map",
     "fit_shape_model",
     "functional",
+    "labels_from_extreme_points",
+    "labels_from_scribbles",
+    "labels_from_slices",
     "region_weight_map",
     "signed_distance",
 ]

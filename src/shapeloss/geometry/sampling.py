@@ -49,6 +49,13 @@ def resample_distances(sdm: Tensor, spacing: Tensor | float, pose: Pose, grid: G
     return values / per_sample(pose.scale, values)
 
 
+def sample_points(image: Tensor, spacing: Tensor | float, points: Tensor) -> Tensor:
+    """Like `resample`, at the physical `points` `(B, M, D)`. The result is `(B, C, M)`."""
+    voxels = points / (spacing[:, None] if isinstance(spacing, Tensor) else spacing)
+    rows = voxels.view(len(points), -1, *[1] * (image.ndim - 3), image.ndim - 2)
+    return _interpolate(image, list(rows.unbind(-1))).flatten(2)
+
+
 def splat(image: Tensor, spacing: Tensor, pose: Pose, grid: Grid) -> Tensor:
     """Add each voxel of `image` `(B, 1, *S)` to the nearest cell of the posed `grid`.
 

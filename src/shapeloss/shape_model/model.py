@@ -21,6 +21,7 @@ from shapeloss.distance import distance_map
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.sampling import Grid, per_sample, resample
 from shapeloss.shape_model.alignment import SpatialTransformer
+from shapeloss.shape_model.completion.pipeline import complete_labels
 from shapeloss.shape_model.file_format import read_model, write_model
 from shapeloss.shape_model.frame import Frame
 from shapeloss.shape_model.inputs import read_maps, read_model_spacing, read_pose
@@ -247,6 +248,38 @@ class ShapeModel(Module):
                 scale_spread=self.limits.scale_spread,
             )
         return torch.where(inside.flatten(1).any(1), score, math.inf)
+
+    @torch.no_grad()
+    def complete(
+        self,
+        labels: Tensor,
+        *,
+        logits: Tensor | None = None,
+        spacing: Spacing | None = None,
+        axes: str | None = None,
+        ignore_index: int = -100,
+    ) -> Tensor:
+        """The whole anatomy as probabilities, from labels on a few voxels.
+
+        It averages the plausible shapes that agree with the labels, and that lie as the organs of
+        the fit did. Labelled voxels keep their label. Labels too far apart for one organ give
+        several, and an image with no label of the model's structures is an error.
+
+        Args:
+            labels: `(B, *S)` or `(B, 1, *S)`, with `ignore_index` where nothing is known.
+            logits: `(B, C, *S)`, as further evidence: from a network, or the logarithm of a random
+                walker's probabilities.
+            spacing: `(D,)` or `(B, D)`.
+            axes: Where the array's axes point in the patient, such as `"RAS"`. It is required if
+                the fit recorded its own. Otherwise the axes must be those of the fit's masks.
+            ignore_index: The label of voxels that nobody labelled.
+
+        Returns:
+            Float32 `(B, C, *S)`, in which channel `k` is label `k`.
+        """
+        model = self.on(torch.device("cpu"))
+        with autocast_off(torch.device("cpu")):
+            return complete_labels(model, labels, logits, spacing, axes, ignore_index)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An existing file survives a failure."""

@@ -1,0 +1,1 @@
+"""The whole anatomy from a few labelled voxels."""

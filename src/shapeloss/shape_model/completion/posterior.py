@@ -1,0 +1,167 @@
+"""The shapes that agree with the observations, as a mixture of Gaussians over pose and modes.
+
+A point lies inside with the probability `sigmoid(-distance / width)`. Each hypothesis gets the
+Gaussian that fits its posterior best (variational inference, Opper and Archambeau 2009), by
+Gauss-Newton steps. Unlike the single best shape, that keeps clicks well inside their structure.
+"""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shapeloss.distance import distance_map
+from shapeloss.geometry.pose import Pose
+from shapeloss.geometry.rotation import count_angles, rotation_matrix, skew
+from shapeloss.geometry.sampling import sample_points
+from shapeloss.shape_model.completion.hypotheses import Hypotheses
+from shapeloss.shape_model.completion.observations import Observations
+
+if TYPE_CHECKING:
+    from shapeloss.shape_model.model import ShapeModel
+
+# Of the sigmoid, in radii: about the model's error on masks that it has not seen.
+_WIDTH = 0.03
+# Hypotheses that go on, and the steps that they then take.
+_ROUNDS = ((None, 4), (24, 6))
+# In standard deviations of the prior. The linear model holds no further.
+_LONGEST_STEP = 2.5
+# Neighbouring points err alike, so the evidence overstates the lead of the best hypothesis.
+_TEMPERATURE = 2.0
+
+
+class Posterior(NamedTuple):
+    """Gaussians over `P` unknowns: pose, then modes, each in standard deviations of its prior.
+
+    Attributes:
+        priors: What each began as.
+        mean: `(H, P)`.
+        root: `(H, P, P)`, with `root @ root.mT` as the covariance.
+        log_evidence: `(H,)`, the prior's weight included.
+    """
+
+    priors: Hypotheses
+    mean: Tensor
+    root: Tensor
+    log_evidence: Tensor
+
+    @property
+    def weights(self) -> Tensor:
+        """The probability of each hypothesis."""
+        return self.log_evidence.softmax(0)
+
+    def select(self, rows: Tensor) -> "Posterior":
+        """Some of the hypotheses."""
+        priors = Hypotheses(*(part[rows] for part in self.priors))
+        return Posterior(priors, *(part[rows] for part in self[1:]))
+
+    def draw(self, pairs: int) -> tuple[Pose, Tensor]:
+        """Poses and coefficients of `2 * pairs` shapes. Opposite draws keep their mean exact."""
+        ranks = (torch.arange(pairs) + 0.5) / pairs
+        chosen = self.select(torch.searchsorted(self.weights.cumsum(0), ranks).repeat(2))
+        noise = torch.randn(pairs, self.mean.shape[1], generator=torch.Generator().manual_seed(0))
+        noise = torch.cat([noise, -noise])[..., None]
+        return _decode(chosen.priors, chosen.mean + (chosen.root @ noise)[..., 0])
+
+
+class ShapeSpace:
+    """A model's mean `(C, *G)` and modes `(K, C, *G)`, each mode one standard deviation long.
+
+    The mean keeps growing where the model's levels off, so that a far label still pulls.
+    """
+
+    def __init__(self, model: "ShapeModel") -> None:
+        basis, self.frame = model.basis, model.frame
+        mean = basis.mean.float().view(basis.shape)
+        steps = torch.full((1, self.frame.dims), self.frame.step)
+        exact = distance_map(mean[None] < 0, steps, None)[0]
+        self.mean = mean + F.softshrink(exact, self.frame.truncation)
+        modes = basis.modes.flatten(1) * basis.deviations[:, None]
+        self.modes = modes.float().view(-1, *basis.shape)
+
+    def maps(self, coefficients: Tensor) -> Tensor:
+        """The aligned maps `(H, C, *G)`."""
+        return self.mean + torch.tensordot(coefficients, self.modes, 1)
+
+    def infer(self, priors: Hypotheses, seen: Observations) -> Posterior:
+        """Fit every hypothesis briefly, and the best ones to the end."""
+        now = self._start(priors, seen)
+        for count, steps in _ROUNDS:
+            now = now.select(now.log_evidence.argsort(descending=True, stable=True)[:count])
+            for _ in range(steps):
+                now = self._improve(now, seen)
+        return now
+
+    def _start(self, priors: Hypotheses, seen: Observations) -> Posterior:
+        """Near the labels, and scattered as widely as they leave open."""
+        dims, (count, size) = self.frame.dims, priors.centre.shape
+        noise = torch.randn(count, size, generator=torch.Generator().manual_seed(0))
+        start = 0.7 * noise * priors.usual[:, None]
+        weights = seen.inside.amax(1) * seen.weights
+        middle = weights @ seen.points / weights.sum()
+        # The labels' centre is one more measurement of the organ's, good to half a radius.
+        spread, error = priors.spread[:, :dims], self.frame.radius / 2
+        narrowing = error / (spread.square() + error**2).sqrt()
+        pull = (1 - narrowing.square()) * (middle - priors.centre[:, :dims]) / spread
+        start[:, :dims] = pull + narrowing * start[:, :dims]
+        modes = len(self.modes)
+        root = torch.diag_embed(F.pad(narrowing, [0, size - dims + modes], value=1.0)) / 2
+        return Posterior(priors, F.pad(start, [0, modes]), root, priors.log_weight)
+
+    def _improve(self, now: Posterior, seen: Observations) -> Posterior:
+        """One step. The evidence is that of the Gaussian before it."""
+        odds, slopes = self._log_odds(now, seen.points)
+        sign = 2 * seen.inside.T.flatten() - 1
+        weights = seen.weights.repeat(seen.inside.shape[1])
+        # A sigmoid under Gaussian noise is close to a wider sigmoid (MacKay 1992).
+        widening = (1 + math.pi / 8 * (slopes @ now.root).square().sum(2)).sqrt()
+        margin = sign * odds / widening
+        misfit = (weights * widening * F.softplus(-margin)).sum(1)
+        log_volume = now.root.diagonal(dim1=1, dim2=2).log().sum(1)
+        surprise = (now.mean.square().sum(1) + now.root.square().sum((1, 2))) / 2 - log_volume
+
+        wrong = (-margin).sigmoid()
+        # Far on the wrong side the true curvature vanishes, and a step would overshoot.
+        bend = torch.maximum(wrong * (1 - wrong), wrong / (2 + margin.abs()))
+        curvature = (slopes * (weights * bend / widening)[..., None]).mT.double() @ slopes.double()
+        identity = torch.eye(curvature.shape[1], dtype=curvature.dtype)
+        lower = torch.linalg.cholesky(curvature + identity)
+        root = torch.linalg.solve_triangular(lower, identity, upper=False).mT.float()
+        pull = ((weights * sign * wrong)[:, None] @ slopes)[:, 0] - now.mean
+        step = (root @ (root.mT @ pull[..., None]))[..., 0].renorm(2, 0, _LONGEST_STEP)
+        evidence = now.priors.log_weight - (misfit + surprise) / _TEMPERATURE
+        return Posterior(now.priors, now.mean + step, root, evidence)
+
+    def _log_odds(self, now: Posterior, points: Tensor) -> tuple[Tensor, Tensor]:
+        """That each point is in each structure, `(H, C * M)`, and its slopes `(H, C * M, P)`."""
+        dims, step, count = self.frame.dims, self.frame.step, len(now.mean)
+        pose, coefficients = _decode(now.priors, now.mean)
+        arms, scale = points - pose.translation[:, None], pose.scale[:, None, None]
+        aligned = arms @ pose.rotation / scale
+        nudges = F.pad(torch.eye(dims) * step / 2, [0, 0, 1, 0])
+        probes = (aligned[:, None] + nudges[:, None]).flatten(1, 2)
+        half = (torch.tensor(self.frame.shape) - 1) * step / 2
+        beyond = (probes.abs() - half).clamp(min=0).norm(dim=2)[:, None]
+        values = sample_points(self.maps(coefficients), step, probes) + beyond
+        values = values.unflatten(2, (dims + 1, -1))
+        distance = values[:, :, 0] * scale
+        normals = (values[:, :, 1:] - values[:, :, :1]).mT / (step / 2) @ pose.rotation.mT[:, None]
+
+        generators = skew(torch.eye(count_angles(dims)))
+        by_rotation = torch.einsum("hcmi,aij,hmj->hcma", normals, generators, arms)
+        by_scale = (normals * arms[:, None]).sum(3) - distance
+        by_pose = torch.cat([normals, by_rotation, by_scale[..., None]], 3)
+        modes = sample_points(self.modes.flatten(0, 1)[None], step, aligned.reshape(1, -1, dims))
+        by_modes = modes.view(*self.modes.shape[:2], count, -1).permute(2, 1, 3, 0)
+        slopes = [by_pose * now.priors.spread[:, None, None], -by_modes * scale[..., None]]
+        width = _WIDTH * self.frame.radius
+        return -distance.flatten(1) / width, torch.cat(slopes, 3).flatten(1, 2) / width
+
+
+def _decode(priors: Hypotheses, unknowns: Tensor) -> tuple[Pose, Tensor]:
+    dims, size = priors.rotation.shape[1], priors.centre.shape[1]
+    parameters = priors.centre + priors.spread * unknowns[:, :size]
+    rotation = rotation_matrix(parameters[:, dims:-1]) @ priors.rotation
+    return Pose(rotation, parameters[:, :dims], parameters[:, -1].exp()), unknowns[:, size:]
