@@ -7,6 +7,7 @@ import pytest
 _NEEDS = {
     "src/shapeloss/distance/gpu.py": "triton",
     "src/shapeloss/integrations/nnunet/trainer.py": "nnunetv2",
+    "src/shapeloss/integrations/nnunet/padding.py": "nnunetv2",
     "src/shapeloss/integrations/nnunet/lookup": "nnunetv2",
 }
 collect_ignore = [path for path, package in _NEEDS.items() if find_spec(package) is None]

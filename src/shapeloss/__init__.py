@@ -14,13 +14,22 @@ from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.weight_maps import band_weight_map, error_weight_map, region_weight_map
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
 from shapeloss.losses.augmented import AugmentedTargetLoss
+from shapeloss.losses.base import Measured, SegmentationLoss
+from shapeloss.losses.batch import Batch, TwoHeadedOutput
+from shapeloss.losses.boundary import BoundaryLoss
+from shapeloss.losses.composite import CompositeLoss
 from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
+from shapeloss.losses.hausdorff import HausdorffLoss
+from shapeloss.losses.linear_modes import LinearModeLoss
+from shapeloss.losses.moment_pose import MomentPoseLoss
 from shapeloss.losses.prior import ShapePriorLoss
+from shapeloss.losses.sdm_regression import SDMRegressionLoss
 from shapeloss.losses.shape import ShapeLoss
 from shapeloss.losses.shape_feature import ShapeFeatureLoss
+from shapeloss.losses.surface_cross_entropy import SurfaceCrossEntropyLoss
 from shapeloss.losses.uncertainty import UncertaintyWeighting
 from shapeloss.nn.deep_supervision import DeepSupervision
-from shapeloss.nn.distance_head import TwoHeadedOutput, WithDistanceHead
+from shapeloss.nn.distance_head import WithDistanceHead
 from shapeloss.shape_model.fit.label_maps import LabelMap
 from shapeloss.shape_model.fit.pipeline import fit_shape_model
 from shapeloss.shape_model.model import ShapeCode, ShapeModel
@@ -32,17 +41,27 @@ __all__ = [
     "AmplifiedCrossEntropyLoss",
     "AmplifiedMSELoss",
     "AugmentedTargetLoss",
+    "Batch",
+    "BoundaryLoss",
+    "CompositeLoss",
     "DeepSupervision",
     "DiceCrossEntropyLoss",
     "FitSummary",
+    "HausdorffLoss",
     "LabelMap",
+    "LinearModeLoss",
+    "Measured",
+    "MomentPoseLoss",
     "Pose",
     "PoseNetwork",
+    "SDMRegressionLoss",
+    "SegmentationLoss",
     "ShapeCode",
     "ShapeFeatureLoss",
     "ShapeLoss",
     "ShapeModel",
     "ShapePriorLoss",
+    "SurfaceCrossEntropyLoss",
     "TwoHeadedOutput",
     "UncertaintyWeighting",
     "WithDistanceHead",

@@ -10,6 +10,8 @@ import torch
 from scipy import ndimage
 
 from shapeloss.distance import distance_map, portable, signed_distance
+from shapeloss.distance.cpu_lines import kernel
+from shapeloss.distance.transform import _triton_works
 
 
 def brute_force(mask, spacing, truncate=None):
@@ -146,6 +148,40 @@ def test_the_portable_path_is_exact_across_its_tiles(monkeypatch, device):
         None,
     )
     np.testing.assert_allclose(sdm[0, 0].cpu(), brute_force(mask, spacing), rtol=1e-6)
+
+
+@pytest.mark.parametrize("truncate", [0.2, 1.0, 2.25, 3.3])
+def test_the_portable_path_is_exact_within_its_band(truncate, device):
+    mask, spacing = np.random.default_rng(0).random((5, 23, 19)) < 0.01, np.array([2.0, 0.5, 1.0])
+    steps = torch.tensor(np.stack([spacing] * 2), dtype=torch.float32, device=device)
+    masks = torch.tensor(np.stack([mask, ~mask]), device=device)[:, None]
+    sdm = portable.portable_distance(masks, steps, truncate, 0.5)[:, 0].cpu()
+    expected = brute_force(mask, spacing, truncate)
+    np.testing.assert_allclose(sdm, [expected, -expected], rtol=1e-6)
+
+
+def test_a_triton_that_cannot_build_is_reported_and_passed_over(monkeypatch):
+    gpu = pytest.importorskip("shapeloss.distance.gpu")
+
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(gpu, "triton_distance", fail)
+    with pytest.warns(UserWarning, match="C compiler"):
+        assert not _triton_works.__wrapped__(torch.device("cpu"))
+
+
+def test_a_kernel_compiles_without_a_folder_for_its_cache(monkeypatch):
+    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse_to_write)
+    assert kernel(double)(2) == 4
+
+
+def refuse_to_write(_):
+    raise PermissionError
+
+
+def double(value):
+    return 2 * value
 
 
 @pytest.mark.parametrize("shape", [(3, 1025), (1025, 3)])

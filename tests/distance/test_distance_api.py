@@ -29,7 +29,7 @@ def three_threads():
     ("dtype", "values"),
     [
         (torch.uint8, [0, 0, 1, 2, 255]),
-        (torch.int64, [0, 0, -1, 256, 1]),
+        (torch.int64, [0, -100, 2, 256, 1]),
         (torch.float16, [0, 0.5, 0.51, 1, 2]),
         (torch.float32, [math.nan, -1, 0.988, 1, 255]),
     ],
@@ -116,7 +116,7 @@ def test_a_bad_spacing_that_cannot_be_read_gives_nan(mask, step):
 
 
 def test_the_operator_follows_torchs_rules(mask):
-    arguments = (mask.transpose(2, 3), torch.ones(2, 3, device=mask.device), 2.0)
+    arguments = (mask.transpose(2, 3), torch.ones(2, 3, device=mask.device), 2.0, 1.0)
     report = torch.library.opcheck(torch.ops.shapeloss.distance_map.default, arguments)
     assert set(report.values()) == {"SUCCESS"}
 

@@ -3,6 +3,7 @@
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -56,6 +57,24 @@ def run(model, rank, *, calibration, two_heads=False, inside=False):
     }
 
 
+def faults_and_coverage(model, rank):
+    """Rank 1 meets a bad label, as it would on a GPU, and then only empty patches."""
+    criterion = sl.ShapeLoss(model)
+    step_loss = DistributedDataParallel(NetAndLoss(UNet(2, widths=(4, 8)), criterion))
+    images, labels = scans(2, [100])
+    with (
+        mock.patch("shapeloss._utils.checks.is_readable", return_value=False),
+        mock.patch("shapeloss.losses.targets.is_readable", return_value=False),
+    ):
+        for factor in (7, 0, 0):
+            step_loss(images, labels * factor if rank else labels).backward()
+    try:
+        criterion.check()
+    except ValueError as error:
+        return str(error), criterion.coverage()
+    return "", criterion.coverage()
+
+
 CASES = {
     "running": {"calibration": "running"},
     "learnable": {"calibration": "learnable"},
@@ -72,5 +91,6 @@ if __name__ == "__main__":
     )
     model = sl.ShapeModel.load(folder / "model.safetensors")
     results = {name: run(model, rank, **options) for name, options in CASES.items()}
+    results["faults"] = faults_and_coverage(model, rank)
     torch.save(results, folder / f"rank{rank}.pt")
     dist.destroy_process_group()

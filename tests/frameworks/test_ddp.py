@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ def ranks(model_2d, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
     model_2d.save(folder / "model.safetensors")
     environment = os.environ | {
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
     }
@@ -38,3 +37,10 @@ def test_both_ranks_end_with_equal_weights(ranks, case):
         assert abs(first["weights"][name] - 1) > 1e-3, "the weights adapt"
     for part in ("weights", "parameters"):
         torch.testing.assert_close(first[part], second[part], rtol=0, atol=0)
+
+
+def test_each_rank_keeps_its_own_faults_and_coverage(ranks):
+    (clean, first), (fault, second) = (rank["faults"] for rank in ranks)
+    assert not clean
+    assert "label 7" in fault
+    assert first["whole"] == second["absent"] == 1

@@ -7,7 +7,7 @@ from phantoms import turn
 from scipy import ndimage
 
 from shapeloss import Pose
-from shapeloss.geometry.sampling import Grid, resample, resample_distances, splat
+from shapeloss.geometry.sampling import Grid, nearest_cells, resample, resample_distances
 
 
 @pytest.fixture(params=[False, True], ids=["grid_sample", "deterministic"])
@@ -78,13 +78,11 @@ def test_gradients_reach_the_image_and_the_pose():
     assert torch.autograd.gradcheck(sample, [part.double().requires_grad_() for part in inputs])
 
 
-def test_splatting_puts_each_voxel_in_its_nearest_cell_once(dims, device):
+def test_each_voxel_finds_its_nearest_cell(dims, device):
     size, shape, spacing = (12, 9, 7)[:dims], (5, 3, 4)[:dims], (1.0, 1.5, 2.0)[:dims]
-    rotation, shift, image = turn(dims, 33), (0.7, -1.1, 0.4)[:dims], torch.rand(size)
-    cells = (points(size, spacing) - shift) @ rotation / 1.2 / 2.0 + (np.array(shape) - 1) / 2
-    cells = cells.round().clip(0, np.array(shape) - 1).astype(int)
-    expected = np.zeros(shape)
-    np.add.at(expected, tuple(np.moveaxis(cells, -1, 0)), image.numpy())
-    pose = pose_of(rotation, shift, 1.2, device)
-    result = splat(image.to(device)[None, None], batch_of(spacing, device), pose, Grid(shape, 2.0))
-    np.testing.assert_allclose(result[0, 0].cpu(), expected, rtol=1e-5)
+    rotation, shift = turn(dims, 33), (0.7, -1.1, 0.4)[:dims]
+    cells = (points(size, spacing) - shift) @ rotation / 2.4 + (np.array(shape) - 1) / 2
+    expected = np.ravel_multi_index(np.moveaxis(cells.round().astype(int), -1, 0), shape, "clip")
+    pose = pose_of(rotation, shift, 2.4, device)
+    result = nearest_cells(size, batch_of(spacing, device), pose, batch_of(shape, device))
+    np.testing.assert_array_equal(result[0].cpu(), expected)

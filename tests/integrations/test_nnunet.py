@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -175,7 +176,8 @@ def test_it_trains_resumes_and_predicts_through_nnunets_commands(root, device):
     train = f"nnUNetv2_train 1 3d_fullres 0 -tr Brief -device {device.type}"
     fold = root / "results" / VOLUMES / "Brief__nnUNetPlans__3d_fullres/fold_0"
     log = run(train, status=3, CRASH="1")
-    assert "Label 3 in the training cases: 1 whole, 7 absent" in log
+    assert "Label 3 gets no shape model" in log
+    assert "7 empty" in log
     assert "Label 1 in the patches:" in log
     models = {path.name: path.stat().st_mtime_ns for path in fold.glob("*.safetensors")}
     assert sorted(models) == ["shape_model_1.safetensors", "shape_model_2.safetensors"]
@@ -183,7 +185,7 @@ def test_it_trains_resumes_and_predicts_through_nnunets_commands(root, device):
     assert "Epoch 0" not in run(train + " --c")
     assert models == {path.name: path.stat().st_mtime_ns for path in fold.glob("*.safetensors")}
     checkpoint = torch.load(fold / "checkpoint_final.pth", weights_only=False)
-    assert checkpoint["optimizer_state"]["shape_loss"]["0.steps"] == 60
+    assert checkpoint["optimizer_state"]["shape_loss"]["steps"] == 60
 
     image, labels = volume(50)
     write(image, root / "new/unseen_0000.nii.gz")
@@ -217,6 +219,23 @@ def test_the_fit_sees_the_folds_whole_training_organs_alone(build, labels):
     assert np.isfinite(trainer.validation_step(next(trainer.dataloader_val))["loss"])
 
 
+@pytest.mark.parametrize("labels", [None, REGIONS], ids=["labels", "regions"])
+def test_the_loss_learns_of_the_padding_and_a_deferred_fault_is_raised(build, labels):
+    trainer = build(labels=labels, structures=[(1, 2)])
+    take_steps(trainer, 1)
+    batches = [next(trainer.dataloader_train) for _ in range(8)]
+    targets = torch.cat([batch["target"][0] for batch in batches])
+    assert targets.shape[1] == (5 if labels else 2)
+    assert 0 < targets[:, -1].float().mean() < 0.8
+    assert not (targets[:, 0].bool() & targets[:, -1].bool()).any()
+
+    with mock.patch("shapeloss._utils.checks.is_readable", return_value=False):  # as on a GPU
+        trainer.loss.shape.spacing = (0.001,) * 3
+        output = trainer.train_step(batches[0])
+    with pytest.raises(ValueError, match="units"):
+        trainer.on_train_epoch_end([output])
+
+
 def test_each_region_gets_a_model_also_without_deep_supervision(build):
     trainer = build(labels=REGIONS, enable_deep_supervision=False)
     take_steps(trainer, 2)
@@ -230,7 +249,7 @@ def test_pictures_train_in_2d_and_a_checkpoint_restores_the_loss(build, calibrat
         for _ in range(2)
     )
     take_steps(first, 5)
-    criterion = first.loss.criteria[0]
+    criterion = first.loss.shape
     assert criterion.coverage()["1/whole"] > 0
     assert abs(criterion.term_weights["1/voxels"] - 1) > 1e-5
     checkpoint = str(tmp_path / "checkpoint.pth")
@@ -247,7 +266,7 @@ def test_pictures_train_in_2d_and_a_checkpoint_restores_the_loss(build, calibrat
     ("options", "message"),
     [
         ({"configuration": "2d"}, "slices of volumes.*Use 3d_fullres"),
-        ({"structures": [1, 3]}, "needs 4 whole organs.*Label 3 in the training cases: 1 whole"),
+        ({"structures": [1, 3]}, "needs 4 whole organs.*Label 3 gets no shape model"),
         ({"structures": [(1, 7)]}, r"made of the labels \[1, 2, 3\]"),
         ({"structures": [1], "labels": REGIONS}, "among the regions"),
     ],

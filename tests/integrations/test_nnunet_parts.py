@@ -1,6 +1,5 @@
 """The parts of the nnU-Net trainer that need no nnU-Net."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,61 +7,7 @@ from phantoms import SPACING
 from scans import scans
 
 import shapeloss as sl
-from shapeloss.integrations.nnunet import organs as organs_module
 from shapeloss.integrations.nnunet.loss import StockPlusShape
-from shapeloss.integrations.nnunet.organs import Organs
-
-
-def label_map(*boxes):
-    """From `(label, top, left, side)`, on nnU-Net's background of -1 and 0."""
-    segmentation = np.zeros((60, 50), np.int8)
-    segmentation[:2] = -1
-    for label, top, left, side in boxes:
-        segmentation[top : top + side, left : left + side] = label
-    return segmentation
-
-
-def collect(cases, labels=(1,), ignore_label=None):
-    organs = Organs(labels, (1.0, 1.5), ignore_label)
-    for name, boxes in cases.items():
-        organs.add(name, label_map(*boxes))
-    organs.drop_odd_sizes()
-    return {name: mask.sum() for name, mask in organs.masks.items()}, organs.left_out
-
-
-def test_only_whole_organs_are_kept_and_the_rest_are_counted():
-    cases = {
-        "plain": [(1, 10, 10, 10), (2, 30, 30, 12)],
-        "a voxel from the border": [(1, 49, 1, 10)],
-        "with a speck": [(1, 10, 10, 10), (1, 40, 40, 2)],
-        "pair": [(1, 5, 5, 10), (1, 30, 30, 9)],
-        "one of two cut": [(1, 0, 5, 10), (1, 30, 30, 9)],
-        "cut at the far side": [(1, 20, 42, 10)],
-        "beside ignored voxels": [(1, 10, 10, 10), (9, 20, 10, 10)],
-        "far from ignored voxels": [(1, 10, 10, 10), (9, 22, 10, 10)],
-        "only a speck": [(1, 10, 10, 2)],
-        "only another label": [(2, 10, 10, 10)],
-    }
-    areas, left_out = collect(cases, ignore_label=9)
-    assert areas == {
-        "plain": 100,
-        "a voxel from the border": 100,
-        "with a speck": 100,
-        "pair #1": 100,
-        "pair #2": 81,
-        "one of two cut #2": 81,
-        "far from ignored voxels": 100,
-    }
-    assert left_out == {"cut": 3, "of odd size": 1, "absent": 1}
-
-
-def test_a_union_of_labels_is_one_organ():
-    assert collect({"a": [(1, 10, 10, 10), (2, 20, 10, 10)]}, (1, 2)) == ({"a": 200}, {})
-
-
-def test_no_more_than_the_limit_are_held(monkeypatch):
-    monkeypatch.setattr(organs_module, "MAX_ORGANS", 3)
-    assert len(collect({name: [(1, 5, 5, 10), (1, 30, 30, 9)] for name in "abc"})[0]) == 3
 
 
 class Stock(torch.nn.Module):
@@ -74,7 +19,7 @@ class Stock(torch.nn.Module):
 
 def shape_terms(model, logits, labels):
     """Of one structure, from the public loss."""
-    criterion = sl.ShapeLoss(model, base=lambda *_: torch.zeros(()), ignore_index=9, ramp_steps=0)
+    criterion = sl.ShapeLoss(model, base=False, ignore_index=9, ramp_steps=0)
     return criterion(logits, labels)
 
 
@@ -107,3 +52,20 @@ def test_the_loss_is_the_stock_one_plus_the_mean_of_the_shape_terms(model_2d, re
     assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[1].norm()
     with torch.no_grad():
         assert loss(outputs, [target, None]) == Stock()(outputs, None)
+
+
+@pytest.mark.parametrize("regions", [None, [(1,)]], ids=["labels", "regions"])
+def test_an_organ_beside_the_padding_counts_as_cut(model_2d, regions):
+    _, labels = scans(2, [100, 100])
+    padding = torch.zeros_like(labels)
+    padding[0, :, 40:] = padding[1, :, 62:] = 1
+    labels, seen = labels * (1 - padding), []
+
+    def stock(output, target):
+        seen.append(target)
+        return output.sum()
+
+    loss = StockPlusShape(stock, {(1,): model_2d}, regions=regions, ignore_label=None)
+    loss(torch.zeros(2, 1 if regions else 2, 64, 64), torch.cat([labels, padding], 1))
+    assert loss.coverage() == {(1,): {"whole": 0.5, "absent": 0, "cut": 0.5, "misfit": 0}}
+    assert torch.equal(seen[0], labels)

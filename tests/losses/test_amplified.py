@@ -7,8 +7,12 @@ import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import softmax, xlogy
 
-from shapeloss.losses.amplification import amplified_cross_entropy, amplified_mse
-from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
+from shapeloss.losses.amplified import (
+    AmplifiedCrossEntropyLoss,
+    AmplifiedMSELoss,
+    amplified_cross_entropy,
+    amplified_mse,
+)
 
 each_function = pytest.mark.parametrize("loss", [amplified_cross_entropy, amplified_mse])
 each_module = pytest.mark.parametrize("module", [AmplifiedCrossEntropyLoss, AmplifiedMSELoss])
@@ -215,3 +219,18 @@ def test_compiled_it_reports_a_bad_map_later(device):
 def test_bad_options_are_named(device, module, options, message):
     with pytest.raises(ValueError, match=message):
         module(**options)(*random_case(device))
+
+
+@pytest.mark.parametrize("squared", [False, True])
+def test_regions_get_the_mean_over_the_channels(squared, device):
+    logits, weight_map = torch.randn(2, 3, 4, 5, device=device), torch.rand(5, device=device)
+    target, p = (torch.rand_like(logits) > 0.5).float(), logits.sigmoid()
+    errors = (p - target) ** 2 if squared else -torch.where(target > 0, p, 1 - p).log()
+    by_class = torch.where(target > 0, logits.new_tensor([2, 3, 4]).view(3, 1, 1), 0.5)
+    weights = 1 + weight_map**2 if squared else 1 + 8 * weight_map
+    options = {"class_weights": [0.5, 2, 3, 4], "normalize": False, "sigmoid": True}
+    loss = amplified_mse if squared else amplified_cross_entropy
+    torch.testing.assert_close(
+        loss(logits, target, weight_map=weight_map, **options),
+        (errors * by_class * weights).sum() / by_class.sum(),
+    )

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from stalls import ForbidStalls
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+import shapeloss as sl
 from shapeloss import ShapeLoss, fit_shape_model
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
 from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
@@ -23,6 +24,7 @@ SIZE = (24, 32)
 def ellipse_model():
     rows, columns = torch.meshgrid(*(torch.linspace(-1, 1, n) for n in SIZE), indexing="ij")
     shapes = [(0.4, 0.7, 2), (0.5, 0.6, 2), (0.5, 0.7, 3), (0.6, 0.6, 1.5), (0.45, 0.5, 2.5)]
+    rows = rows + 0.3 * columns.square() + 0.3 * rows * columns  # so that no two flips tie
     masks = [(rows / a).abs() ** n + (columns / b).abs() ** n < 1 for a, b, n in shapes]
     return fit_shape_model(masks, cells=900, stn_steps=10, progress=False)
 
@@ -47,6 +49,9 @@ LOSSES = {
     "amplified_ce_paper": AmplifiedCrossEntropyLoss.paper,
     "amplified_mse_with_map": lambda **options: AmplifiedMSELoss([2.0], **options),
     "shape": shape_loss,
+    "boundary": sl.BoundaryLoss,
+    "hausdorff": sl.HausdorffLoss,
+    "surface_ce": sl.SurfaceCrossEntropyLoss,
 }
 
 each_channel_count = pytest.mark.parametrize("channels", [1, 2, 3])
@@ -60,6 +65,7 @@ def make(request):
 def batch(device, channels=2, size=SIZE):
     """Random logits, and labels `(2, *size)` that hold an ellipse."""
     rows, columns = torch.meshgrid(*(torch.linspace(-1, 1, n) for n in size), indexing="ij")
+    rows = rows + 0.3 * columns.square() + 0.3 * rows * columns
     inside = torch.stack([(rows / 0.5) ** 2 + ((columns - c) / 0.6) ** 2 < 1 for c in (-0.1, 0.1)])
     labels = inside * (1 + (rows > 0) * (channels > 2))
     return torch.randn(2, channels, *size).to(device).requires_grad_(), labels.to(device)
@@ -161,6 +167,38 @@ def test_an_empty_or_full_mask_is_finite_and_a_wrong_blob_costs(make, device, la
     value, gradient = value_and_gradient(make(), right, labels)
     assert gradient.isfinite().all()
     assert value < make()(wrong, labels)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4])
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_an_absent_class_may_be_barred_by_a_logit_of_minus_infinity(
+    make, device, channels, one_hot
+):
+    logits, labels = batch(device, channels)
+    labels = labels * (channels > 2)
+    target = (
+        F.one_hot(labels, max(channels, 2)).movedim(-1, 1)[:, -channels:] if one_hot else labels
+    )
+    results = []
+    for barred in (-torch.inf, -80):
+        logits.data[:, -1] = barred
+        results.append(value_and_gradient(make(), logits, target))
+    torch.testing.assert_close(*results)
+
+
+def test_sigmoid_channels_are_regions_that_may_overlap(make, device):
+    logits, labels = batch(device, channels=3)
+    regions = torch.stack([labels > 0, labels == 2, labels == 1], 1)
+    with pytest.raises(ValueError, match="sigmoid=True"):
+        evaluate_and_check(make(), logits, regions)
+    with pytest.raises(ValueError, match="one channel per region"):
+        make(sigmoid=True)(logits, labels)
+    criterion, optimizer = make(sigmoid=True), torch.optim.Adam([logits], lr=0.5)
+    for _ in range(40):
+        optimizer.zero_grad()
+        criterion(logits, regions).backward()
+        optimizer.step()
+    assert ((logits > 0) == regions).float().mean() > 0.99
 
 
 def test_float_labels_are_rounded(make, device):

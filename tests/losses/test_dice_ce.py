@@ -65,9 +65,18 @@ def test_a_sure_and_right_prediction_costs_nothing(device, channels):
 def test_derivatives(device, channels, ignoring, check):
     logits, labels = random_case(channels, (2, 2), device)
     logits = logits.double()
-    soft = (0.1 + 0.8 * torch.rand_like(logits)).requires_grad_()
+    soft = ((0.1 + 0.8 * torch.rand_like(logits)) / channels).requires_grad_()
     labels[0, 0, 0] = -100 if ignoring else 0
     assert check(lambda x: dice_cross_entropy(x, labels), logits)
     assert check(
         lambda x, y: dice_cross_entropy(x, y.masked_fill(labels < 0, -100)), (logits, soft)
     )
+
+
+def test_regions_get_the_mean_of_each_channels_own_loss(device):
+    logits, _ = random_case(3, (6, 8), device)
+    target = (torch.rand_like(logits) > 0.5).float()
+    p = logits.sigmoid()
+    dice = (2 * (p * target).sum((2, 3)) + 1e-5) / ((p + target).sum((2, 3)) + 1e-5)
+    expected = 1 - dice.mean() + F.binary_cross_entropy_with_logits(logits, target)
+    assert_same_with_gradients(dice_cross_entropy(logits, target, sigmoid=True), expected, logits)

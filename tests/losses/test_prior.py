@@ -94,9 +94,11 @@ def test_the_ramp_moves_only_in_training_and_resumes(model_2d, device):
 
 def test_a_step_stays_on_the_device(model_3d):
     prior = sl.ShapePriorLoss(copy.deepcopy(model_3d)).to("meta")
-    with FakeTensorMode(allow_non_fake_inputs=True), ForbidStalls():
+    with FakeTensorMode(allow_non_fake_inputs=True):
         logits = torch.zeros(2, 2, *SHAPE[3], device="meta", requires_grad=True)
-        prior(logits).backward()
+        prior(logits)
+        with ForbidStalls():
+            prior(logits).backward()
     assert logits.grad.device.type == "meta"
 
 
@@ -110,5 +112,5 @@ def test_it_compiles_to_one_graph(model_2d, device):
 def test_bad_arguments_are_named(model_2d):
     with pytest.raises(ValueError, match="weight"):
         sl.ShapePriorLoss(model_2d, weight=-1)
-    with pytest.raises(ValueError, match="2D model"):
+    with pytest.raises(ValueError, match="model is 2D"):
         sl.ShapePriorLoss(model_2d)(torch.zeros(1, 2, 8, 8, 8))

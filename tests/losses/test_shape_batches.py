@@ -79,14 +79,14 @@ def test_organs_in_any_rotation_and_of_augmented_size_count_as_whole(model, dims
         ("cut", "cut"),
         ("hidden", "cut"),
         ("in pieces", "misfit"),
-        ("twice", "misfit"),
+        ("twice", "whole"),
         ("a speck", "misfit"),
     ],
 )
 def test_only_a_whole_organ_gets_mode_terms_and_none_is_pulled_from_the_truth(
     model, dims, judge, sight, counted_as, device
 ):
-    labels = seen_as(sight, kidney_masks(dims, [100], device))
+    labels = seen_as(sight, kidney_masks(dims, [100], device, scale=1.0))
     right = distances(labels == 1)
     criterion, _, _ = judge(model, right, labels)
     assert criterion.coverage()[counted_as] == 1

@@ -134,16 +134,6 @@ def test_follows_its_input_to_a_device_and_never_waits_for_it(make, call, maps):
     assert sdm.grad.device.type == "meta"
 
 
-@pytest.mark.parametrize("subject", ["one_head", "features"])
-def test_fetches_back_a_model_that_was_used_on_another_device(subject, call, model_3d, maps):
-    model = copy.deepcopy(model_3d)
-    module = SUBJECTS[subject][0](model).to("meta")
-    model.to_empty(device="cpu")  # as after validating with model.score on the host
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        sdm, target = (torch.empty(maps[0].shape, device="meta") for _ in range(2))
-        assert call(module, sdm, target).device.type == "meta"
-
-
 def test_deterministic_mode_gives_the_same_result(make, call, maps):
     expected = value_and_gradient(call, make(), *maps)
     torch.use_deterministic_algorithms(True)

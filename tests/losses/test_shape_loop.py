@@ -39,11 +39,11 @@ def test_the_weights_adapt_with_no_optimiser(model_2d, batches):
 def test_the_learnable_form_says_when_it_is_left_out_of_the_optimiser(
     model_2d, batches, monkeypatch
 ):
-    monkeypatch.setattr("shapeloss.losses.uncertainty._PATIENCE", 1)
-    criterion = sl.ShapeLoss.paper(model_2d)
-    criterion(*batches[0]).backward()
+    monkeypatch.setattr("shapeloss.losses.uncertainty._PATIENCE", 2)
+    criterion, (logits, labels) = sl.ShapeLoss.paper(model_2d), batches[0]
+    criterion(sl.TwoHeadedOutput(logits, -logits), labels).backward()
     with pytest.warns(UserWarning, match="optimiser"):
-        criterion(*batches[0])
+        criterion(sl.TwoHeadedOutput(logits, -logits), labels)
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, None])

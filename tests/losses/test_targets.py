@@ -1,21 +1,20 @@
 import pytest
 import torch
 
-from shapeloss._utils.checks import ValueChecks
-from shapeloss.losses.targets import read_target
+from shapeloss import Batch
 
 
 def read(target, channels, ignore_index=-100):
     logits = torch.zeros(len(target), channels, target.shape[-1], device=target.device)
-    return read_target(target, logits, ignore_index, ValueChecks())
+    return Batch(logits, target, ignore_index=ignore_index)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.int64, torch.float16])
 def test_ignored_labels_become_invalid_background(device, dtype):
     target = read(torch.tensor([[0, 2, 255, 1]], dtype=dtype, device=device), 3, ignore_index=255)
-    assert target.values.flatten().tolist() == [0, 2, 0, 1]
+    assert target.target.values.flatten().tolist() == [0, 2, 0, 1]
     assert target.valid.flatten().tolist() == [True, True, False, True]
-    assert target.membership((1, 2)).flatten().tolist() == [False, True, False, True]
+    assert target.truth(((1, 2),)).flatten().tolist() == [False, True, False, True]
 
 
 def test_a_class_can_be_ignored_in_labels_and_in_one_hot(device):
@@ -26,26 +25,26 @@ def test_a_class_can_be_ignored_in_labels_and_in_one_hot(device):
 
 def test_narrow_labels_do_not_wrap_around(device):
     target = read(torch.tensor([[0, 44]], dtype=torch.uint8, device=device), 301)
-    assert not target.membership((300,)).any()
+    assert not target.truth(((300,),)).any()
 
 
 def test_floats_shaped_like_one_channel_are_probabilities_and_others_labels(device):
     soft = torch.tensor([[0.25, 0.75]], device=device)
-    assert read(soft[None], 1).values.flatten().tolist() == [0.25, 0.75]
-    assert read(soft, 1).values.flatten().tolist() == [0, 1]
+    assert read(soft[None], 1).target.values.flatten().tolist() == [0.25, 0.75]
+    assert read(soft, 1).target.values.flatten().tolist() == [0, 1]
 
 
 def test_soft_memberships_add_up(device):
     target = read(torch.tensor([[[0.5], [0.125], [0.375]]], device=device), 3)
-    assert target.membership((1, 2)).item() == 0.5
+    assert target.truth(((1, 2),)).item() == 0.5
 
 
 def test_a_target_elsewhere_or_not_a_tensor_is_refused():
     logits = torch.zeros(1, 2, 3, device="meta")
     with pytest.raises(ValueError, match="on meta but the target is on cpu"):
-        read_target(torch.zeros(1, 3), logits, -100, ValueChecks())
+        Batch(logits, torch.zeros(1, 3))
     with pytest.raises(TypeError, match="list"):
-        read_target([torch.zeros(1, 3)], logits, -100, ValueChecks())
+        Batch(logits, [torch.zeros(1, 3)])
 
 
 def test_none_is_no_ignore_index():

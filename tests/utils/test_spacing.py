@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from shapeloss._utils.checks import ValueChecks
-from shapeloss._utils.spacing import batch_spacing, spacing_tuple
+from shapeloss._utils.spacing import read_spacing, spacing_tuple
 
 ROWS = [[0.5, 2.0], [1.0, 3.0], [4.0, 0.25]]
 
@@ -11,8 +10,8 @@ ROWS = [[0.5, 2.0], [1.0, 3.0], [4.0, 0.25]]
 @pytest.mark.parametrize("hold", [list, tuple, np.array, torch.tensor, lambda x: list(np.array(x))])
 def test_every_container_gives_one_row_per_sample(device, hold):
     like = torch.zeros(3, 1, 4, 4, device=device)
-    assert batch_spacing(hold(ROWS), like, ValueChecks()).tolist() == ROWS
-    assert batch_spacing(hold(ROWS[0]), like, ValueChecks()).tolist() == [ROWS[0]] * 3
+    assert read_spacing(hold(ROWS), like).tolist() == ROWS
+    assert read_spacing(hold(ROWS[0]), like).tolist() == [ROWS[0]] * 3
 
 
 def test_numpy_floats_become_python_floats():
@@ -25,7 +24,7 @@ def test_numpy_floats_become_python_floats():
 )
 def test_bad_spacing_is_refused(spacing):
     with pytest.raises(ValueError, match="spacing"):
-        batch_spacing(spacing, torch.zeros(3, 1, 4, 4), ValueChecks())
+        read_spacing(spacing, torch.zeros(3, 1, 4, 4))
 
 
 @pytest.mark.parametrize("spacing", ["12", ("1", "2"), (None, 1), [np.ones(2)] * 2])

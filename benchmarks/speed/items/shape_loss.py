@@ -12,7 +12,7 @@ OURS, PEER = "ShapeLoss", "MONAI's DiceCELoss"
 
 
 def run(setup: Setup) -> Iterator[Comparison]:
-    from monai.losses import DiceCELoss, HausdorffDTLoss
+    from monai.losses import DiceCELoss
 
     logits, labels = batch(setup)
     sdm = signed_distance(labels.roll(3, 2), spacing=SPACING).requires_grad_()
@@ -29,10 +29,6 @@ def run(setup: Setup) -> Iterator[Comparison]:
         PEER: backward(partial(DiceCELoss(**options), logits, labels), logits),
     }
     result = compare("The loss of 2×2×192×160×80", contenders, setup)
-    hausdorff = backward(partial(HausdorffDTLoss(**options), logits, labels), logits)
-    slow = compare("", {"MONAI's HausdorffDTLoss": hausdorff}, replace(setup, repeats=1))
-    result.seconds |= slow.seconds
-    result.peak_bytes |= slow.peak_bytes
     result.targets = [
         Target(f"{what} over DiceCELoss's", ratio, at_most=1.5)
         for what, ratio in ratios(result, OURS, PEER).items()

@@ -23,6 +23,7 @@ class Problem(IntEnum):
     MEMBERSHIP = 6
     NEGATIVE_TERM = 7
     MASK_AS_SDM = 8
+    OVERLAP = 9
 
 
 _MESSAGES = {
@@ -33,6 +34,10 @@ _MESSAGES = {
     Problem.PROBABILITY: (
         "A target shaped like the logits holds probabilities in [0, 1], but this one holds "
         "{value:g}. Rescale it, or pass ignore_index={value:g} to leave those voxels out."
+    ),
+    Problem.OVERLAP: (
+        "The target's channels add up to {value:g} at a voxel, which no softmax can give. "
+        "For regions that overlap, pass sigmoid=True."
     ),
     Problem.WEIGHT: "Weights must be finite and not negative, but one is {value:g}.",
     Problem.MEMBERSHIP: (
@@ -84,36 +89,3 @@ def gate(
         fault = [offender.new_full((), int(problem)), offender, offender.new_full((), limit)]
         record.copy_(torch.where(passed, record, torch.stack(fault)))
     return torch.where(passed, 1.0, torch.nan)
-
-
-class ValueChecks:
-    """The checks of one call.
-
-    Args:
-        record: Three floats (problem, value, limit) that remember a failure for later.
-    """
-
-    def __init__(self, record: Tensor | None = None) -> None:
-        self._record = record
-        self._passed: Tensor | None = None
-
-    def require(self, ok: Tensor, problem: Problem, values: Tensor, limit: float = 0.0) -> None:
-        """Demand that `ok` holds everywhere; `values`, of the same shape, names an offender."""
-        if ok.numel() == 0:
-            return
-        if is_readable(ok):
-            if not ok.all():
-                raise error_for(problem, values[~ok][0].item(), limit)
-            return
-        passed = ok.all()
-        self._passed = passed if self._passed is None else self._passed & passed
-        if self._record is not None:
-            offender = torch.where(ok, -torch.inf, values.detach()).amax().to(self._record.dtype)
-            fault = [offender.new_full((), int(problem)), offender, offender.new_full((), limit)]
-            self._record.copy_(torch.where(passed, self._record, torch.stack(fault)))
-
-    def seal(self, result: Tensor) -> Tensor:
-        """Return `result`, or NaN in its shape if a check failed."""
-        if self._passed is None:
-            return result
-        return result * torch.where(self._passed, 1.0, torch.nan).to(result.dtype)

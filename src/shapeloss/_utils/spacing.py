@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss._utils.checks import Problem, ValueChecks, error_for, gate
+from shapeloss._utils.checks import Problem, error_for, gate
 from shapeloss._utils.tensors import strip_metadata
 
 Spacing: TypeAlias = Sequence[float] | Sequence[Sequence[float]] | np.ndarray | Tensor
@@ -55,6 +55,22 @@ def read_spacing(spacing: Spacing | None, like: Tensor, record: Tensor | None = 
     return steps.expand(batch, dims)
 
 
+def finest_step(spacing: Any) -> float | None:
+    """The smallest step of a checked spacing, if that can be known without asking a device."""
+    if spacing is None:
+        return 1.0
+    if torch.compiler.is_compiling() and hasattr(spacing, "shape"):
+        return None
+    if isinstance(spacing, Tensor | np.ndarray):
+        on_host = not isinstance(spacing, Tensor) or spacing.is_cpu
+        return spacing.min().item() if on_host and 0 not in spacing.shape else None
+    if not isinstance(spacing, Sequence):
+        return float(spacing)
+    steps = [finest_step(part) for part in spacing]
+    known = [step for step in steps if step is not None]
+    return min(known) if len(known) == len(steps) else None
+
+
 def hold_spacing(spacing: Spacing | None) -> Any:
     """Check a constructor's spacing, and keep it as Python floats, which belong to no device."""
     if spacing is None:
@@ -65,26 +81,6 @@ def hold_spacing(spacing: Spacing | None) -> Any:
     if any(np.ndim(row) > 0 for row in rows):
         return tuple(spacing_tuple(row, np.size(rows[0])) for row in rows)
     return spacing_tuple(rows, len(rows))
-
-
-def batch_spacing(spacing: Spacing | None, like: Tensor, checks: ValueChecks) -> Tensor:
-    """Return `(B, D)` floats on the device of `like`, a `(B, C, *S)` tensor, without a stall."""
-    batch, dims = like.shape[0], like.ndim - 2
-    dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
-    if isinstance(spacing, np.ndarray):
-        spacing = torch.as_tensor(spacing.copy())
-    if isinstance(spacing, Tensor):
-        steps = strip_metadata(spacing).detach()
-        steps = steps.to(like.device, dtype, non_blocking=like.device.type == "cuda")
-        checks.require((steps > 0) & steps.isfinite(), Problem.SPACING, steps)
-    else:
-        steps = _fill(spacing, dims, dtype, like.device)
-    if steps.shape not in ((dims,), (batch, dims)):
-        raise ValueError(
-            f"spacing must have the shape ({dims},) or ({batch}, {dims}) for an input of shape "
-            f"{tuple(like.shape)}, but has {tuple(steps.shape)}."
-        )
-    return steps.expand(batch, dims)
 
 
 def _fill(spacing: Any, dims: int, dtype: torch.dtype, device: torch.device) -> Tensor:

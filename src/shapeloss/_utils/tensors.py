@@ -3,7 +3,9 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -31,3 +33,23 @@ def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can branch on this tensor without stalling a device or breaking a graph."""
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def as_tensor(values: Any) -> Tensor:
+    """A plain tensor of a tensor, an array or a list."""
+    return strip_metadata(values) if isinstance(values, Tensor) else torch.tensor(np.array(values))
+
+
+def per_channel(values: Tensor, like: Tensor) -> Tensor:
+    """Shape `values` `(C,)` to broadcast over the channels of `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 2))
+
+
+def softplus(values: Tensor) -> Tensor:
+    """`log(1 + exp(values))`. Torch's usual threshold of 20 is exact only in float32."""
+    return F.softplus(values, threshold=40)
+
+
+def matrix_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` over a short axis, in full precision: TF32 rounds the inputs of a matmul."""
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)

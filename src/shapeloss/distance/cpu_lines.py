@@ -9,7 +9,9 @@ in between only a few faces to try, which all lanes do together. Lines that disa
 that to pay are settled one at a time, by the lower envelope of their parabolas.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
@@ -29,8 +31,16 @@ NEAR = 12
 PATIENCE = 32
 """How many faces per row the narrowing may try. This bound keeps the pass linear."""
 
-# Numba's cache notices changes to a kernel's own file only: after an edit, delete __pycache__.
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile for calls from Python. After an edit to another file, delete `__pycache__`."""
+    build = functools.partial(numba.njit, function, nogil=True, error_model="numpy")
+    try:
+        return build(cache=True)
+    except RuntimeError:  # no folder is writable, as in many containers
+        return build()
+
+
 # What only kernels call compiles faster without the wrappers for Python.
 inner = numba.njit(  # type: ignore[call-overload]
     error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True

@@ -3,14 +3,13 @@
 import functools
 import importlib.util
 import math
-from collections.abc import Callable
+import warnings
 
 import torch
 from torch import Tensor
 
-from shapeloss._utils.checks import ValueChecks
-from shapeloss._utils.spacing import Spacing, batch_spacing
-from shapeloss._utils.tensors import strip_metadata
+from shapeloss._utils.spacing import Spacing, finest_step, read_spacing
+from shapeloss._utils.tensors import is_readable, strip_metadata
 from shapeloss.distance.portable import portable_distance
 
 MAX_SIDE = 1 << 16
@@ -34,7 +33,7 @@ def signed_distance(
 
     Args:
         mask: `(B, C, *S)` with 1 to 3 spatial axes; each channel is a mask of its own. Inside are
-            bools and integers that are not zero, and floats above 0.5. One mask may have 65,536
+            true bools, positive integers, and floats above 0.5. One mask may have 65,536
             voxels along an axis, and 2³⁰ in all.
         spacing: A voxel's size along each axis, `(D,)` or `(B, D)`. The default is 1.
         truncate: Clamp the map to `[-truncate, truncate]`, in the units of `spacing`. This is
@@ -53,15 +52,22 @@ def signed_distance(
     if truncate is not None and not 0 < truncate < math.inf:
         raise ValueError(f"truncate must be a positive finite length or None, but is {truncate}.")
     mask = strip_metadata(mask)
-    checks = ValueChecks()
-    steps = batch_spacing(spacing, mask, checks)
-    inside = mask > 0.5 if mask.is_floating_point() else mask.bool()
-    return checks.seal(distance_map(inside, steps, None if truncate is None else float(truncate)))
+    steps = read_spacing(spacing, mask)
+    inside = mask > 0.5 if mask.dtype.is_signed else mask.bool()
+    sdm = distance_map(inside, steps, truncate and float(truncate), finest_step(spacing))
+    if hasattr(spacing, "shape") and not is_readable(steps):
+        return sdm + 0 * steps.sum().float()  # a bad spacing has become NaN
+    return sdm
 
 
-def distance_map(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
-    """`signed_distance` of a bool mask at a `(B, D)` spacing on its device. It checks no values."""
-    return torch.ops.shapeloss.distance_map(mask, spacing.detach(), truncate)
+def distance_map(
+    mask: Tensor, spacing: Tensor, truncate: float | None, finest: float | None = None
+) -> Tensor:
+    """`signed_distance` of a bool mask at a `(B, D)` spacing on its device. It checks no values.
+
+    `finest` is the smallest step, if the host knows it: plain torch needs it to search only a band.
+    """
+    return torch.ops.shapeloss.distance_map(mask, spacing.detach(), truncate, finest)
 
 
 def _check_mask(mask: Tensor) -> None:
@@ -83,36 +89,54 @@ def _check_mask(mask: Tensor) -> None:
         )
 
 
-def _compute(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
+def _compute(mask: Tensor, spacing: Tensor, truncate: float | None, finest: float | None) -> Tensor:
     if mask.numel() == 0:
-        return _allocate(mask, spacing, truncate)
+        return _allocate(mask)
     if mask.dtype != torch.bool or spacing.shape != (len(mask), mask.ndim - 2):
         raise ValueError(  # the kernels check no bounds
             f"distance_map needs a bool mask and a (B, D) spacing, but got {mask.dtype} of shape "
             f"{tuple(mask.shape)} and {tuple(spacing.shape)}. signed_distance converts both."
         )
-    return _backend(mask.device)(mask.contiguous(), spacing.float().contiguous(), truncate)
+    mask, spacing = mask.contiguous(), spacing.float().contiguous()
+    if mask.is_cpu:
+        from shapeloss.distance.cpu import cpu_distance
+
+        return cpu_distance(mask, spacing, truncate)
+    if mask.is_cuda and _triton_works(mask.device):
+        from shapeloss.distance.gpu import triton_distance
+
+        return triton_distance(mask, spacing, truncate)
+    return portable_distance(mask, spacing, truncate, finest)
 
 
-def _allocate(mask: Tensor, spacing: Tensor, truncate: float | None) -> Tensor:
+def _allocate(mask: Tensor, *_: object) -> Tensor:
     return mask.new_empty(mask.shape, dtype=torch.float32)
 
 
 @functools.cache
-def _backend(device: torch.device) -> Callable[[Tensor, Tensor, float | None], Tensor]:
-    if device.type == "cpu":
-        from shapeloss.distance.cpu import cpu_distance
-
-        return cpu_distance
-    if device.type == "cuda" and importlib.util.find_spec("triton"):
+def _triton_works(device: torch.device) -> bool:
+    """Triton is missing on Windows, and needs a C compiler, which slim containers lack."""
+    if importlib.util.find_spec("triton") is None:
+        return False
+    try:
         from shapeloss.distance.gpu import triton_distance
 
-        return triton_distance
-    return portable_distance
+        probe = torch.ones(1, 1, 2, dtype=torch.bool, device=device)
+        triton_distance(probe, probe.new_ones(1, 1, dtype=torch.float32), None)
+    except Exception as error:  # it has no one type of error for a failed build
+        warnings.warn(
+            f"Triton cannot build its kernel here ({error}), so distance maps use plain torch, "
+            "which is slower. Install a C compiler and Python's headers.",
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
 # A custom operator, so that torch.compile keeps the kernels in its graph. It is spelled out because
 # the torch.library.custom_op decorator imports the compiler on its first call, which takes seconds.
-torch.library.define(_OPERATOR, "(Tensor mask, Tensor spacing, float? truncate) -> Tensor")
+torch.library.define(
+    _OPERATOR, "(Tensor mask, Tensor spacing, float? truncate, float? finest) -> Tensor"
+)
 torch.library.impl(_OPERATOR, "default", _compute)
 torch.library.register_fake(_OPERATOR, _allocate)

@@ -5,6 +5,7 @@
 
 import itertools
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -37,22 +38,24 @@ class Moments(NamedTuple):
 
 def measure_moments(occupancy: Tensor, spacing: Tensor) -> Moments:
     """The moments of `occupancy` `(B, 1, *S)`. An empty mask counts as a speck at the centre."""
-    dims = occupancy.ndim - 2
-    # One pass over the image gives every Σ occupancy · xⁱ yʲ zᵏ with i, j, k ≤ 2.
-    sums = occupancy.squeeze(1)
-    for size in reversed(occupancy.shape[2:]):
-        position = centred_positions(size, occupancy)
-        powers = torch.stack([torch.ones_like(position), position, position.square()], 1)
-        sums = (sums @ powers).movedim(-1, 1)
-    sums = sums.flatten(1)
-    strides = [3 ** (dims - 1 - axis) for axis in range(dims)]
+    dims, image = occupancy.ndim - 2, occupancy.squeeze(1)
+    # Sums along the axes hold all second moments. A matmul would too, but TF32 ruins it.
+    planes = {(0, 1): image}
+    if dims == 3:
+        planes = {(0, 1): image.sum(3), (0, 2): image.sum(2), (1, 2): image.sum(1)}
+    lines = [planes[0, 1].sum(2), *(planes[0, axis].sum(1) for axis in range(1, dims))]
+    count = lines[0].sum(1) + 1e-3
+    steps = [centred_positions(size, image) for size in image.shape[1:]]
+    firsts = [line * step for line, step in zip(lines, steps, strict=True)]
+    sums = {(a, a): (firsts[a] * steps[a]).sum(1) for a in range(dims)}
+    for (a, b), plane in planes.items():
+        sums[a, b] = sums[b, a] = (plane * torch.outer(steps[a], steps[b])).sum((1, 2))
+    columns = [first.sum(1) for first in firsts] + [sums[pair] for pair in sorted(sums)]
+    mean, second = (torch.stack(columns, 1) / count[:, None]).split([dims, dims * dims], 1)
 
-    count = sums[:, 0] + 1e-3
-    mean = torch.stack([sums[:, i] for i in strides], 1) / count[:, None]
-    second = torch.stack([sums[:, i + j] for i in strides for j in strides], 1) / count[:, None]
-    within_voxel = torch.eye(dims, dtype=sums.dtype, device=sums.device) / 12
-    covariance = second.unflatten(1, (dims, dims)) - _outer(mean) + within_voxel
-    voxel = spacing.log().sum(1).exp()  # the backward of prod looks for zeros on the host
+    within_voxel = torch.eye(dims, dtype=mean.dtype, device=mean.device)
+    covariance = (second.unflatten(1, (dims, dims)) - _outer(mean)).add(within_voxel, alpha=1 / 12)
+    voxel = reduce(torch.mul, spacing.unbind(1))  # the backward of prod looks for zeros on the host
     return Moments(count * voxel, mean * spacing, covariance * _outer(spacing))
 
 
@@ -91,7 +94,7 @@ def rotation_between(reference: Tensor, covariance: Tensor) -> Tensor:
     return (torch.linalg.inv_ex(stiffness).inverse @ torque).squeeze(2)
 
 
-def moment_difference(moments: Moments, reference: Moments, radius: float) -> Tensor:
+def moment_difference(moments: Moments, reference: Moments, radius: Tensor | float) -> Tensor:
     """The pose parameters `(B, 4)` or `(B, 7)` by which two masks' moments differ."""
     return torch.cat(
         [

@@ -5,6 +5,7 @@ Nothing outside this file knows of `grid_sample`'s reversed, normalised axes.
 
 import itertools
 import math
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class Grid(NamedTuple):
 
 def centred_positions(size: int, like: Tensor) -> Tensor:
     """The positions of an axis's voxels, in voxels from its centre."""
-    return torch.arange(size, dtype=like.dtype, device=like.device) - (size - 1) / 2
+    return torch.arange((1 - size) / 2, size / 2, dtype=like.dtype, device=like.device)
 
 
 def resample(image: Tensor, spacing: Tensor | float, pose: Pose, grid: Grid) -> Tensor:
@@ -39,14 +40,49 @@ def resample(image: Tensor, spacing: Tensor | float, pose: Pose, grid: Grid) -> 
 
 def resample_distances(sdm: Tensor, spacing: Tensor | float, pose: Pose, grid: Grid) -> Tensor:
     """Like `resample`, but distances keep growing past the border, and come in the grid's units."""
-    positions = _land(grid, pose, spacing)
+    values = _distances_at(sdm, spacing, _land(grid, pose, spacing))
+    return values / per_sample(pose.scale, values)
+
+
+def sample_distances(sdm: Tensor, spacing: Tensor, points: Tensor) -> Tensor:
+    """Read `sdm` `(B, 1, *S)` at sets of physical `points` `(B, sets, D, P)`: `(B, sets, P)`."""
+    positions = points / spacing[:, None, :, None]
+    positions = positions.view(*positions.shape, *[1] * (sdm.ndim - 4))
+    return _distances_at(sdm, spacing, list(positions.unbind(2))).view_as(points[:, :, 0])
+
+
+@torch.no_grad()
+def nearest_cells(size: Sequence[int], spacing: Tensor, pose: Pose, shape: Tensor) -> Tensor:
+    """The flat index, in `int32`, of the cell of a posed grid that each voxel is nearest.
+
+    Args:
+        size: The images' size `S`.
+        spacing: Theirs, `(B, D)`.
+        pose: From the grid, whose cells are 1 wide, to the images.
+        shape: Each grid's cells along each axis, `(B, D)`.
+
+    Returns:
+        `(B, *S)`. Voxels beyond the grid go to its border.
+    """
+    matrix = pose.rotation.mT / pose.scale[:, None, None]
+    last = shape - 1
+    offset = last / 2 - (matrix * pose.translation[:, None]).sum(2)
+    positions = _walk(matrix * spacing[:, None], offset, size)
+    first = last.new_zeros(())
+    for axis, position in enumerate(positions):
+        position.round_().clamp_(first, per_sample(last[:, axis], position))
+        if axis:
+            position.addcmul_(positions[axis - 1], per_sample(shape[:, axis], position))
+    return positions[-1].nan_to_num_().int()
+
+
+def _distances_at(sdm: Tensor, spacing: Tensor | float, positions: list[Tensor]) -> Tensor:
     overshoot = []
     for axis, (position, size) in enumerate(zip(positions, sdm.shape[2:], strict=True)):
         step = per_sample(spacing[:, axis], position) if isinstance(spacing, Tensor) else spacing
         overshoot.append(F.relu(position.abs() - (size - 1) / 2) * step)
     beyond = (torch.stack(overshoot, 1).square().sum(1, keepdim=True) + 1e-20).sqrt()
-    values = _interpolate(sdm, positions) + beyond
-    return values / per_sample(pose.scale, values)
+    return _interpolate(sdm, positions) + beyond
 
 
 def sample_points(image: Tensor, spacing: Tensor | float, points: Tensor) -> Tensor:
@@ -56,42 +92,22 @@ def sample_points(image: Tensor, spacing: Tensor | float, points: Tensor) -> Ten
     return _interpolate(image, list(rows.unbind(-1))).flatten(2)
 
 
-def splat(image: Tensor, spacing: Tensor, pose: Pose, grid: Grid) -> Tensor:
-    """Add each voxel of `image` `(B, 1, *S)` to the nearest cell of the posed `grid`.
-
-    Sampling a fine image on a coarse grid would skip most voxels; here each counts once, and gets
-    a gradient. Voxels beyond the grid go to its border.
-    """
-    batch, cells = len(image), math.prod(grid.shape)
-    with torch.no_grad():
-        back = pose.inverse()
-        # Cells are numbered from the grid's corner, and positions from its centre.
-        centre = torch.stack([torch.full_like(back.scale, (n - 1) / 2) for n in grid.shape], 1)
-        back = back._replace(translation=back.translation + centre * grid.spacing)
-        positions = _land(Grid(tuple(image.shape[2:]), spacing), back, grid.spacing)
-        cell = positions[0].round_().clamp_(0, grid.shape[0] - 1)
-        for position, size in zip(positions[1:], grid.shape[1:], strict=True):
-            cell = position.round_().clamp_(0, size - 1).add_(cell, alpha=size)
-        first = torch.arange(batch, dtype=torch.int32, device=image.device) * cells
-        cell = cell.nan_to_num_().int().add_(per_sample(first, cell))
-    sums = image.new_zeros(batch * cells).index_add(0, cell.flatten(), image.flatten())
-    return sums.view(batch, 1, *grid.shape)
-
-
 def _land(grid: Grid, pose: Pose, spacing: Tensor | float) -> list[Tensor]:
     """Where `pose` takes the grid: per image axis `(B, *grid.shape)`, in centred voxels."""
     matrix = pose.rotation * pose.scale[:, None, None]
     matrix = matrix * (grid.spacing[:, None] if isinstance(grid.spacing, Tensor) else grid.spacing)
     matrix = matrix / (spacing[:, :, None] if isinstance(spacing, Tensor) else spacing)
-    offset = pose.translation / spacing
-    steps = [centred_positions(size, matrix) for size in grid.shape]
-    positions = []
-    for row, position in zip(matrix.unbind(1), offset.unbind(1), strict=True):
-        for slope, step in zip(row.unbind(1), steps, strict=True):
-            position = position.unsqueeze(-1)
-            position = position + per_sample(slope, position) * step
-        positions.append(position)
-    return positions
+    return _walk(matrix, pose.translation / spacing, grid.shape)
+
+
+def _walk(matrix: Tensor, offset: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    """`matrix @ u + offset` for each centred index `u` of a grid: one `(B, *shape)` per row."""
+    steps = [centred_positions(size, matrix) for size in shape]
+    for axis, step in enumerate(steps[:-1]):
+        slope = matrix[:, :, axis].view(*matrix.shape[:2], *[1] * (axis + 1))
+        offset = torch.addcmul(offset.unsqueeze(-1), slope, step)
+    rows = zip(offset.unsqueeze(-1).unbind(1), matrix[:, :, -1].unbind(1), strict=True)
+    return [torch.addcmul(row, per_sample(slope, row), steps[-1]) for row, slope in rows]
 
 
 def _interpolate(image: Tensor, positions: list[Tensor]) -> Tensor:

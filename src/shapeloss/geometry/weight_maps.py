@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapeloss._utils.checks import Problem, ValueChecks
+from shapeloss._utils.checks import Problem, gate
 from shapeloss._utils.spacing import Spacing, spacing_tuple
-from shapeloss._utils.tensors import autocast_off, strip_metadata
+from shapeloss._utils.tensors import as_tensor, autocast_off
 
-KERNEL_RADIUS = 4.0  # in standard deviations
+KERNEL_RADIUS = 4.0  # in standard deviations, as in SciPy
 
 
 def band_weight_map(
@@ -83,10 +83,9 @@ def region_weight_map(
         tensor([[1.4269, 4.5721, 4.5721, 1.4269]])
     """
     require_peak(peak)
-    checks = ValueChecks()
-    inside = _memberships(_as_tensor(region), checks)
+    inside = _memberships(as_tensor(region).detach())
     sigmas = _sigmas(sigma, spacing, inside.shape[1:] if batched else inside.shape)
-    return checks.seal(1 + (peak - 1) * _blur(inside, sigmas))
+    return 1 + (peak - 1) * _blur(inside, sigmas)
 
 
 def error_weight_map(
@@ -125,7 +124,7 @@ def error_weight_map(
         tensor([[1., 5., 3.]])
     """
     require_peak(peak)
-    predicted, truth = _as_tensor(predictions), _as_tensor(targets)
+    predicted, truth = as_tensor(predictions).detach(), as_tensor(targets).detach()
     if predicted.shape != truth.shape or predicted.numel() == 0:
         raise ValueError(
             "predictions and targets must have one shape (N, *S), with no channel axis and at "
@@ -134,11 +133,10 @@ def error_weight_map(
     sigmas = _sigmas(sigma, spacing, truth.shape[1:])
     if not all(-len(sigmas) <= axis < len(sigmas) for axis in pool_axes):
         raise ValueError(f"pool_axes must be among a case's {len(sigmas)} axes: {pool_axes}.")
-    checks = ValueChecks()
     truth = truth.to(predicted.device, torch.float32)
     valid = truth != ignore_index
     if predicted.is_floating_point():
-        errors = (_memberships(predicted, checks) - _memberships(truth * valid, checks)).abs()
+        errors = (_memberships(predicted) - _memberships(truth * valid)).abs()
     else:
         errors = (predicted != truth.round()).float()
     pooled = [0, *(1 + axis % len(sigmas) for axis in pool_axes)]
@@ -148,7 +146,7 @@ def error_weight_map(
     )
     tiny = torch.finfo(errors.dtype).tiny
     rate = mistakes / seen.clamp_min(tiny)
-    return checks.seal(1 + (peak - 1) * (rate / rate.amax().clamp_min(tiny)))
+    return 1 + (peak - 1) * (rate / rate.amax().clamp_min(tiny))
 
 
 def require_peak(peak: float) -> None:
@@ -157,18 +155,9 @@ def require_peak(peak: float) -> None:
         raise ValueError(f"peak must be finite and not negative, but is {peak}.")
 
 
-def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
-    return (
-        strip_metadata(values).detach()
-        if isinstance(values, Tensor)
-        else torch.tensor(np.array(values))
-    )
-
-
-def _memberships(values: Tensor, checks: ValueChecks) -> Tensor:
+def _memberships(values: Tensor) -> Tensor:
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    checks.require((values >= 0) & (values <= 1), Problem.MEMBERSHIP, values)
-    return values
+    return values * gate((values >= 0) & (values <= 1), Problem.MEMBERSHIP, values)
 
 
 def _sigmas(sigma: float, spacing: Spacing | None, size: Sequence[int]) -> list[float]:

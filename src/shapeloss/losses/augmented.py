@@ -1,4 +1,4 @@
-"""The augmented target loss (eq. 1): losses on transformed predictions and targets."""
+"""The augmented target loss (Orlando et al., eq. 1): losses on transformed targets."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.module import Module
 from shapeloss._utils.tensors import autocast_off, strip_metadata, to_float32
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -42,7 +42,7 @@ def augmented_target_loss(prediction: Tensor, target: Tensor, terms: Iterable[Te
     return sum(values[1:], values[0])
 
 
-class AugmentedTargetLoss(CheckedModule):
+class AugmentedTargetLoss(Module):
     """A weighted sum of losses, each on its own view of the prediction and the target (eq. 1).
 
     `Σ_j λ_j L_j(T_j(prediction), T_j(target))`. No activation is applied: pass what the terms
@@ -70,7 +70,7 @@ class AugmentedTargetLoss(CheckedModule):
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         """The weighted sum of the terms."""
         prediction = _read(prediction, "prediction")
-        self._begin(prediction)
+        self.follow(prediction)
         terms: list[Any] = [(term.weight, term.loss, term.transform) for term in self.terms]
         return augmented_target_loss(prediction, target, terms)
 

@@ -3,19 +3,18 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from shapeloss._utils.checks import ValueChecks
-from shapeloss._utils.logits import log_odds, read_logits
-from shapeloss._utils.module import CheckedModule
-from shapeloss._utils.tensors import autocast_off
-from shapeloss.losses.targets import Target, read_target
+from shapeloss._utils.tensors import autocast_off, softplus
+from shapeloss.losses.base import Measured, SegmentationLoss
+from shapeloss.losses.batch import Batch
 
-SMOOTH = 1e-5
+SMOOTH = 1e-5  # as in MONAI and nnU-Net
 
 
-def dice_cross_entropy(logits: Tensor, target: Tensor, *, ignore_index: int = -100) -> Tensor:
+def dice_cross_entropy(
+    logits: Tensor, target: Tensor, *, ignore_index: int = -100, sigmoid: bool = False
+) -> Tensor:
     """Soft Dice loss without the background, plus the mean cross-entropy.
 
     The Dice loss `1 - (2 Σ p y + ε) / (Σ p + Σ y + ε)`, with `ε = 1e-5`, is taken for each sample
@@ -23,9 +22,10 @@ def dice_cross_entropy(logits: Tensor, target: Tensor, *, ignore_index: int = -1
     neither term. One channel and two give the same value.
 
     Args:
-        logits: `(B, C, *S)`. One channel means sigmoid, more mean softmax.
+        logits: `(B, C, *S)`.
         target: Labels `(B, *S)` or `(B, 1, *S)`, or probabilities shaped like `logits`.
         ignore_index: The label of voxels to leave out.
+        sigmoid: Whether each channel is a region of its own. Both terms are then their mean.
 
     Returns:
         A scalar, which is 0 if no voxel counts.
@@ -34,51 +34,53 @@ def dice_cross_entropy(logits: Tensor, target: Tensor, *, ignore_index: int = -1
         >>> dice_cross_entropy(torch.zeros(1, 1, 4, 4), torch.ones(1, 4, 4))  # 1/3 + ln 2
         tensor(1.0265)
     """
-    return _checked(logits, target, ignore_index, ValueChecks())
+    batch = Batch(logits, target, ignore_index=ignore_index, sigmoid=sigmoid)
+    with autocast_off(logits.device):
+        return batch.checked(_dice_cross_entropy(batch) if logits.numel() else batch.logits.sum())
 
 
-class DiceCrossEntropyLoss(CheckedModule):
+class DiceCrossEntropyLoss(SegmentationLoss):
     """`dice_cross_entropy` as a module.
 
     Args:
         ignore_index: The label of voxels to leave out.
+        sigmoid: Whether each channel is a region of its own, which may overlap the others.
 
     Examples:
         >>> DiceCrossEntropyLoss()(torch.zeros(1, 2, 4, 4), torch.ones(1, 4, 4))
         tensor(1.0265)
     """
 
-    def __init__(self, *, ignore_index: int = -100) -> None:
-        super().__init__()
-        self.ignore_index = ignore_index
+    def __init__(self, *, ignore_index: int = -100, sigmoid: bool = False) -> None:
+        super().__init__(ignore_index=ignore_index, sigmoid=sigmoid)
 
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
         """The loss of logits `(B, C, *S)` against labels or probabilities."""
-        logits = read_logits(logits)
-        return _checked(logits, target, self.ignore_index, self._begin(logits))
+        return super().forward(logits, target)
+
+    def compute(self, batch: Batch) -> Measured:
+        """The loss of the whole batch."""
+        return Measured(_dice_cross_entropy(batch))
 
 
-def _checked(logits: Tensor, target: Tensor, ignore_index: int, checks: ValueChecks) -> Tensor:
-    logits = read_logits(logits)
-    truth = read_target(target, logits, ignore_index, checks)
-    return checks.seal(dice_cross_entropy_of(logits, truth))
-
-
-def dice_cross_entropy_of(logits: Tensor, target: Target) -> Tensor:
-    """`dice_cross_entropy` of inputs that `read_logits` and `read_target` have returned."""
-    if logits.numel() == 0:
-        return logits.sum()
-    logits, values = logits.flatten(2), target.values.flatten(2)
-    valid = None if target.valid is None else target.valid.flatten(2)
-    with autocast_off(logits.device):
-        sums = _binary_sums if logits.shape[1] <= 2 else _softmax_sums
-        entropy, overlap, sizes = sums(logits, values, valid)
-        dice = 1 - (2 * overlap + SMOOTH) / (sizes + SMOOTH)
-        if valid is None:
-            return dice.mean() + entropy / (logits.shape[0] * logits.shape[2])
-        voxels = valid.sum(2)
-        samples = (voxels > 0).sum()
-        return dice.mean(1).sum() / samples.clamp_min(1) + entropy / voxels.sum().clamp_min(1)
+def _dice_cross_entropy(batch: Batch) -> Tensor:
+    logits, values = batch.logits.flatten(2), batch.target.values.flatten(2)
+    valid = None if batch.valid is None else batch.valid.flatten(2)
+    if batch.sigmoid or len(batch.classes) == 1:
+        odds = batch.log_odds(batch.classes).flatten(2)
+        # Like torch, count a voxel's cross-entropy by its total probability: zero padding has none.
+        mass = values.sum(1, keepdim=True) if values.shape[1] > odds.shape[1] else None
+        truth = batch.truth(batch.classes).flatten(2)
+        entropy, overlap, sizes = _BinarySums.apply(odds, truth, mass, valid)
+        entropy = entropy / odds.shape[1]
+    else:
+        entropy, overlap, sizes = _softmax_sums(logits, values, valid)
+    dice = 1 - (2 * overlap + SMOOTH) / (sizes + SMOOTH)
+    if valid is None:
+        return dice.mean() + entropy / (logits.shape[0] * logits.shape[2])
+    voxels = valid.sum(2)
+    samples = (voxels > 0).sum()
+    return dice.mean(1).sum() / samples.clamp_min(1) + entropy / voxels.sum().clamp_min(1)
 
 
 def _softmax_sums(
@@ -96,25 +98,14 @@ def _softmax_sums(
     return entropy, (predicted * truth).sum(2), predicted.sum(2) + truth.sum(2)
 
 
-def _binary_sums(
-    logits: Tensor, values: Tensor, valid: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The same for two classes, from one channel of log-odds."""
-    # Like torch, count a voxel's cross-entropy by its total probability: zero padding has none.
-    mass = values.sum(1, keepdim=True) if values.shape[1] == 2 else None
-    return _BinarySums.apply(logits, values[:, -1:], mass, valid)
-
-
 class _BinarySums(torch.autograd.Function):
-    """Keeps no volume of its own for the backward pass, and works in place where it can."""
+    """The same from log-odds. It keeps no volume of its own, and works in place where it can."""
 
     @staticmethod
     def forward(
-        logits: Tensor, truth: Tensor, mass: Tensor | None, valid: Tensor | None
+        odds: Tensor, truth: Tensor, mass: Tensor | None, valid: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        odds, truth = log_odds(logits, (1,)), truth.to(logits.dtype)
-        work = F.softplus(odds, threshold=40)
-        mass = valid if mass is None else mass
+        work, mass = softplus(odds), valid if mass is None else mass
         if mass is not None:
             work.mul_(mass)
         entropy = work.addcmul_(odds, truth, value=-1).sum()
@@ -132,17 +123,15 @@ class _BinarySums(torch.autograd.Function):
     def backward(
         ctx: Any, by_entropy: Tensor, by_overlap: Tensor, by_sizes: Tensor
     ) -> tuple[Tensor | None, ...]:
-        logits, truth, mass, valid = ctx.saved_tensors
+        odds, truth, mass, valid = ctx.saved_tensors
         mass = valid if mass is None else mass
         by_overlap, by_sizes = by_overlap[..., None], by_sizes[..., None]
-        truth, odds = truth.to(logits.dtype), log_odds(logits, (1,))
         predicted = odds.sigmoid()
         by_truth = by_mass = None
         if ctx.needs_input_grad[1]:
             by_truth = by_overlap * predicted + by_sizes - by_entropy * odds
         if ctx.needs_input_grad[2]:
-            by_mass = by_entropy * F.softplus(odds, threshold=40)
-        del odds
+            by_mass = by_entropy * softplus(odds)
 
         # p ((1 - p) (by_overlap y + by_sizes) + by_entropy mass) - by_entropy y
         slope = torch.addcmul(by_sizes, truth, by_overlap)
@@ -151,7 +140,4 @@ class _BinarySums(torch.autograd.Function):
         slope = torch.addcmul(slope, slope, predicted, value=-1)
         slope.add_(by_entropy if mass is None else by_entropy * mass)
         slope.mul_(predicted).addcmul_(truth, by_entropy, value=-1)
-        del predicted, truth
-        if logits.shape[1] == 2:
-            slope = slope * torch.arange(-1, 2, 2, device=slope.device)[:, None]
         return slope, by_truth, by_mass, None

@@ -1,89 +1,100 @@
-"""The error `(B, 1, *S)` of each pixel, before any weighting by place.
+"""The error `(B, 1, *S)` of each pixel, and its mean under weights by place and by class.
 
 Two classes need only one channel of log-odds, and that saving pays for the weighting.
 """
 
-from typing import Any
+from typing import Literal, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapeloss._utils.logits import log_odds
-from shapeloss.geometry.sampling import per_sample
-from shapeloss.losses.targets import Target
+from shapeloss._utils.tensors import per_channel, softplus
+from shapeloss.losses.batch import Batch
+
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
-def cross_entropy(logits: Tensor, target: Target, class_weights: Tensor | None) -> Tensor:
-    """`-Σ_c w_c y_c log p_c`."""
-    values = target.values
-    if values.is_floating_point():
-        if logits.shape[1] > 1:
-            if class_weights is not None:
-                values = values * _along_channels(class_weights, values)
-            return -(values * logits.log_softmax(1)).sum(1, keepdim=True)
-        if class_weights is None:
-            return F.binary_cross_entropy_with_logits(logits, values, reduction="none")
-        background, foreground = (1 - values) * class_weights[0], values * class_weights[1]
-        return (background + foreground) * _softplus(logits) - foreground * logits
-    if logits.shape[1] <= 2:
-        towards_a_miss = values.to(logits.dtype).mul_(-2).add_(1)
-        errors = _softplus(log_odds(logits, (1,)) * towards_a_miss)
-    else:
-        errors = -logits.log_softmax(1).gather(1, values.long())
-    return errors if class_weights is None else errors * weight_of_class(target, class_weights)
+def cross_entropy(batch: Batch, class_weights: Tensor | None) -> Tensor:
+    """`-Σ_c w_c y_c log p_c`; with a sigmoid, the mean of that over the channels."""
+    logits, values = batch.logits, batch.target.values
+    if not values.is_floating_point():
+        if len(batch.classes) == 1:
+            towards_a_miss = values.to(logits.dtype).mul_(-2).add_(1)
+            errors = softplus(batch.log_odds(batch.classes) * towards_a_miss)
+        else:
+            errors = -logits.log_softmax(1).gather(1, values.long())
+        return errors if class_weights is None else errors * _weight_of_class(batch, class_weights)
+    if not batch.sigmoid:
+        if class_weights is not None:
+            values = values * per_channel(class_weights, values)
+        return -(values * logits.log_softmax(1)).sum(1, keepdim=True)
+    if class_weights is None:
+        return _mean_of_channels(
+            F.binary_cross_entropy_with_logits(logits, values, reduction="none")
+        )
+    foreground = values * per_channel(class_weights[1:], values)
+    errors = _weight_of_class(batch, class_weights) * softplus(logits) - foreground * logits
+    return _mean_of_channels(errors)
 
 
-def squared_error(logits: Tensor, target: Target, class_weights: Tensor | None) -> Tensor:
+def squared_error(batch: Batch, class_weights: Tensor | None) -> Tensor:
     """`mean_c (p_c - y_c)²`, times the weight of the pixel's true class."""
-    values = target.values
+    logits, values = batch.logits, batch.target.values
     hard = not values.is_floating_point()
-    if logits.shape[1] == 1 or (logits.shape[1] == 2 and hard):
-        predicted = log_odds(logits, (1,)).sigmoid()
-        errors = F.mse_loss(predicted, values.to(logits.dtype), reduction="none")
+    if batch.sigmoid or (hard and len(batch.classes) == 1):
+        predicted, values = batch.log_odds(batch.classes).sigmoid(), values.to(logits.dtype)
     else:
-        if hard:
-            values = torch.zeros_like(logits).scatter_(1, values.long(), 1.0)
-        errors = F.mse_loss(logits.softmax(1), values, reduction="none")
-        errors = errors.sum(1, keepdim=True) / logits.shape[1]
-    return errors if class_weights is None else errors * weight_of_class(target, class_weights)
+        predicted = logits.softmax(1)
+        values = torch.zeros_like(logits).scatter_(1, values.long(), 1.0) if hard else values
+    errors = F.mse_loss(predicted, values, reduction="none")
+    if class_weights is not None:
+        errors = errors * _weight_of_class(batch, class_weights)
+    return _mean_of_channels(errors)
 
 
-def summed_cross_entropy(odds: Tensor, truth: Tensor, weight: Tensor, error: Tensor) -> Tensor:
-    """`Σ weight · cross-entropy` of each sample, `(B,)`, given its slope `error = p - truth`."""
-    return _SummedCrossEntropy.apply(odds, truth, weight, error)
+def reduce(
+    errors: Tensor,
+    weights: Tensor,
+    batch: Batch,
+    class_weights: Tensor | None,
+    normalize: bool,
+    reduction: Reduction,
+) -> Tensor:
+    """Weight `errors` by place, leave out the ignored, and reduce them as torch would."""
+    # `counts` is what each pixel adds to the denominator of a plain mean.
+    counts = None if batch.valid is None else batch.valid.to(errors.dtype)
+    if counts is not None:
+        errors = errors * counts
+    if class_weights is not None:
+        of_class = _mean_of_channels(_weight_of_class(batch, class_weights))
+        counts = of_class if counts is None else counts * of_class
+    if counts is None:
+        counts = weights.new_full((), errors.numel() / max(weights.numel(), 1))
+    counts = counts.expand_as(weights) if counts.ndim == 0 else counts.sum_to_size(weights.shape)
+
+    if normalize:
+        weights = weights * (counts.sum() / _or_one((counts * weights).sum()))
+    if reduction == "none":
+        return (errors * weights).squeeze(1)
+    total = (errors.sum_to_size(weights.shape) * weights).sum()
+    return total if reduction == "sum" else total / _or_one(counts.sum())
 
 
-class _SummedCrossEntropy(torch.autograd.Function):
-    """Autograd would make seven temporary volumes of this, and here there are two."""
-
-    @staticmethod
-    def forward(odds: Tensor, truth: Tensor, weight: Tensor, error: Tensor) -> Tensor:
-        return _softplus(odds).addcmul_(odds, truth, value=-1).mul_(weight).flatten(1).sum(1)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*inputs[2:])
-
-    @staticmethod
-    def backward(ctx: Any, by_sum: Tensor) -> tuple[Tensor | None, ...]:
-        weight, error = ctx.saved_tensors
-        return (weight * error).mul_(per_sample(by_sum, error)), None, None, None
-
-
-def weight_of_class(target: Target, class_weights: Tensor) -> Tensor:
-    """`Σ_c w_c y_c`: the weight of each pixel's true class."""
-    values = target.values
+def _weight_of_class(batch: Batch, class_weights: Tensor) -> Tensor:
+    """`Σ_c w_c y_c`: the weight of each pixel's true class; with a sigmoid, in each channel."""
+    values = batch.target.values
     if not values.is_floating_point():
         return class_weights[values.long()]
-    if values.shape[1] == 1:
-        return torch.lerp(class_weights[0], class_weights[1], values)
-    return (values * _along_channels(class_weights, values)).sum(1, keepdim=True)
+    if batch.sigmoid:
+        return torch.lerp(class_weights[0], per_channel(class_weights[1:], values), values)
+    return (values * per_channel(class_weights, values)).sum(1, keepdim=True)
 
 
-def _softplus(values: Tensor) -> Tensor:
-    return F.softplus(values, threshold=40)  # the usual 20 is exact only in float32
+def _mean_of_channels(values: Tensor) -> Tensor:
+    return values if values.shape[1] == 1 else values.sum(1, keepdim=True) / values.shape[1]
 
 
-def _along_channels(per_class: Tensor, like: Tensor) -> Tensor:
-    return per_class.reshape(-1, *[1] * (like.ndim - 2))
+def _or_one(denominator: Tensor) -> Tensor:
+    """Make 0 / 0 be 0, with a finite gradient."""
+    return torch.where(denominator > 0, denominator, 1.0)

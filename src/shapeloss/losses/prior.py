@@ -1,17 +1,19 @@
 """A loss that needs no labels."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from shapeloss._utils.logits import log_odds, read_logits, structure_classes
-from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.logits import read_logits
 from shapeloss._utils.spacing import Spacing
-from shapeloss._utils.tensors import autocast_off
-from shapeloss.losses.structures import Models, hold_spacing, read_structures
-from shapeloss.nn.distance_head import TwoHeadedOutput
+from shapeloss.losses.base import Measured, advance_ramp
+from shapeloss.losses.batch import Batch, TwoHeadedOutput
+from shapeloss.losses.checkpoints import migrate_models
+from shapeloss.losses.model_stack import ModelLoss
+from shapeloss.losses.structures import Models
 from shapeloss.shape_model.model import ShapeModel
 
 # Up to this distance from the match, in truncations, a voxel may be either; at twice that it counts
@@ -19,7 +21,7 @@ from shapeloss.shape_model.model import ShapeModel
 _TOLERANCE = 0.25
 
 
-class ShapePriorLoss(CheckedModule):
+class ShapePriorLoss(ModelLoss):
     """Penalises predictions that no plausible shape explains, for semi-supervised training.
 
     It matches the model to each prediction, as `ShapeModel.refine` does, and takes the
@@ -34,6 +36,7 @@ class ShapePriorLoss(CheckedModule):
         weight: Scales the loss, so that it can be added to a Dice + CE as it is.
         ramp_steps: The training calls over which it fades in, since the matches of an untrained
             network mean nothing; 0 for none.
+        sigmoid: Whether each channel is a region of its own, which may overlap the others.
 
     Examples:
         >>> import shapeloss as sl
@@ -54,41 +57,37 @@ class ShapePriorLoss(CheckedModule):
         spacing: Spacing | None = None,
         weight: float = 0.3,
         ramp_steps: int = 200,
+        sigmoid: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(model, spacing=spacing, sigmoid=sigmoid)
         if not (weight >= 0 and ramp_steps >= 0):
             raise ValueError(
                 f"weight and ramp_steps must be 0 or more, but are {weight} and {ramp_steps}."
             )
-        structures = read_structures(model)
-        self.models = nn.ModuleList(structure.model for structure in structures)
-        self.labels = [structure.labels for structure in structures]
-        self.spacing = hold_spacing(spacing, structures[0].model.frame.dims)
         self.weight, self.ramp_steps = weight, ramp_steps
-        self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+        self.register_state("steps", torch.zeros((), dtype=torch.long))
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, logits: Tensor | TwoHeadedOutput, *, spacing: Spacing | None = None
     ) -> Tensor:
         """The loss of logits `(B, C, *S)`. `spacing` stands in for the constructor's."""
         logits = read_logits(logits.logits if isinstance(logits, TwoHeadedOutput) else logits)
-        checks = self._begin(logits)
-        if logits.numel() == 0:
-            return logits.sum()
-        costs, spacing = [], self.spacing if spacing is None else spacing
-        with autocast_off(logits.device):
-            for model, labels in zip(self.models, self.labels, strict=True):
-                assert isinstance(model, ShapeModel)
-                model.read_map(logits, "logits", any_channels=True)
-                odds = log_odds(logits, structure_classes(labels, logits))
-                costs.append(
-                    _implausibility(model, odds, model.read_spacing(spacing, odds, checks))
-                )
-        loss = self.weight * torch.stack(costs).mean()
-        if self.training and torch.is_grad_enabled():
-            self.steps.add_(1)
-        ramp = (self.steps / self.ramp_steps).clamp(max=1) if self.ramp_steps else 1.0
-        return checks.seal(ramp * loss)
+        blank = logits.new_zeros(()).expand_as(logits)
+        return super().forward(logits, blank, spacing=spacing)
+
+    def compute(self, batch: Batch) -> Measured:
+        """The loss of a batch, whose labels it does not read."""
+        costs, odds = [], batch.log_odds(self.stack.wholes(batch))
+        for model, own in zip(self.stack.models, odds.split(1, dim=1), strict=True):
+            model.follow(own)
+            costs.append(_implausibility(model, own, batch.spacing))
+        ramp = advance_ramp(self.steps, self.ramp_steps, self.learning)
+        return Measured(ramp * self.weight * torch.stack(costs).mean())
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        models = {f"models.{n}.": model for n, model in enumerate(self.stack.models)}
+        migrate_models(self, state_dict, prefix, models)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
 def _implausibility(model: ShapeModel, odds: Tensor, spacing: Tensor) -> Tensor:

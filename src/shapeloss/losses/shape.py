@@ -1,49 +1,58 @@
-"""The whole criterion of paper B: a base loss plus the calibrated shape terms."""
+"""A preset: a base loss plus the calibrated shape terms, for a network with one head or two."""
 
 import math
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from shapeloss._utils.checks import ValueChecks
-from shapeloss._utils.logits import log_odds, read_logits
-from shapeloss._utils.module import CheckedModule
 from shapeloss._utils.spacing import Spacing
-from shapeloss._utils.tensors import autocast_off, to_float32
-from shapeloss.losses.dice_ce import dice_cross_entropy_of
-from shapeloss.losses.features import Norm, check_norm
-from shapeloss.losses.shape_terms import GROUPS, HEAD_GROUPS, ShapeTerms
-from shapeloss.losses.sighting import Sight
-from shapeloss.losses.structures import Models, hold_spacing, read_structures
-from shapeloss.losses.targets import Target, read_target
-from shapeloss.losses.uncertainty import UncertaintyWeighting
-from shapeloss.nn.distance_head import TwoHeadedOutput
+from shapeloss.losses.base import Measured, SegmentationLoss
+from shapeloss.losses.batch import Batch
+from shapeloss.losses.checkpoints import migrate_models
+from shapeloss.losses.composite import Calibration, CompositeLoss, Loss
+from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
+from shapeloss.losses.feature_terms import Norm, read_norm
+from shapeloss.losses.linear_modes import LinearModeLoss
+from shapeloss.losses.model_stack import ModelStack
+from shapeloss.losses.moment_pose import MomentPoseLoss
+from shapeloss.losses.sdm_regression import SDMRegressionLoss
+from shapeloss.losses.shape_feature import ShapeFeatureLoss
+from shapeloss.losses.structures import Models
+from shapeloss.losses.surface_cross_entropy import SurfaceCrossEntropyLoss
+from shapeloss.losses.target_info import TargetStatus, inspect_target
 
+GROUPS = ("voxels", "band", "sdm", "pose", "modes")
+# A calibrated group pulls as a loss of its weight's size does, and a trained network's Dice + CE is
+# 0.1 to 0.3. Heavier weights helped on some tasks and hurt on others; see docs/results.md.
 DEFAULT_WEIGHTS = {"voxels": 0.15, "band": 0.1, "pose": 0.04, "modes": 0.002}
 _PAPER_WEIGHTS = {"pose": 0.02, "modes": 0.02}
+# Training calls without one whole organ, which chance would hardly give.
+_PATIENCE = 100
 
 
-class ShapeLoss(CheckedModule):
+class ShapeLoss(CompositeLoss):
     """Dice + cross-entropy, plus terms that compare the organ's surface, pose and shape.
 
-    `loss = base + ramp · Σ over groups of weight · mean of (Lᵢ / σᵢ² + log σᵢ²)`
+    The defaults are ours, and `ShapeLoss.paper` is the loss of Boussaid et al. With one head, the
+    largest gradient comes from `"voxels"`, which the paper lacks, and none passes through the STN.
 
-    | Group | Compares | Needs |
+    | Group | With one head | With two |
     |---|---|---|
-    | `"voxels"` | the logits with the labels, mostly near the surface | |
-    | `"band"` | the predicted with the true SDM, mostly near the surface | a second head |
-    | `"sdm"` | the same, evenly over the image | a second head |
-    | `"pose"` | translation, rotation and scale | a sizeable part of the organ in view |
-    | `"modes"` | the PCA's coefficients | one whole organ in view |
+    | `"voxels"` | `SurfaceCrossEntropyLoss` | The same |
+    | `"band"` | Idle | `SDMRegressionLoss(band=True)` |
+    | `"sdm"` | Idle | `SDMRegressionLoss` |
+    | `"pose"` | `MomentPoseLoss` | `ShapeFeatureLoss`, of the pose |
+    | `"modes"` | `LinearModeLoss` | `ShapeFeatureLoss`, of the modes |
 
-    The ramp and the variances move only in training mode with gradients enabled, and are part of
-    the `state_dict`. The loss may be negative: choose checkpoints by `terms["total"]`.
+    It is a `CompositeLoss`, and has its `terms`, `terms_by_group` and `term_weights`. The loss may
+    be negative: choose checkpoints by `terms["total"]`.
 
     Args:
-        model: One `ShapeModel` for the whole foreground, or `{label or labels: ShapeModel}`.
-        base: Any loss. It gets the logits and labels as they were passed. By default Dice + CE.
+        model: A `ShapeModel`, or `{label or labels: ShapeModel}`.
+        base: Any loss, or `False` for none. By default Dice + CE.
         spacing: The images' spacing; by default that of the fit.
         weights: The weight of each group to use. A group that is not named is left out. By
             default all but `"sdm"` are used, as far as the network has the heads for them.
@@ -52,6 +61,8 @@ class ShapeLoss(CheckedModule):
         norm: `"l1"` or `"l2"`, for all groups but `"voxels"`.
         ramp_steps: The training calls over which the shape terms fade in; 0 for none.
         ignore_index: The label of voxels to leave out.
+        sigmoid: Whether each channel is a region of its own, which may overlap the others.
+        require_head: Whether plain logits are an error in training, as they are for `paper`.
 
     Examples:
         >>> import torch, shapeloss as sl
@@ -63,178 +74,152 @@ class ShapeLoss(CheckedModule):
         {'whole': 1.0, 'absent': 0.0, 'cut': 0.0, 'misfit': 0.0}
     """
 
-    steps: Tensor
-    _importance: Tensor
-    _latest: Tensor
-    _sightings: Tensor
+    status_counts: Tensor
+    _any_whole: Tensor
 
     def __init__(
         self,
         model: Models,
         *,
-        base: Callable[[Tensor, Tensor], Tensor] | None = None,
+        base: Loss | Literal[False] | None = None,
         spacing: Spacing | None = None,
         weights: Mapping[str, float] | None = None,
-        calibration: Literal["running", "learnable"] | None = "running",
+        calibration: Calibration = "running",
         norm: Norm = "l1",
         ramp_steps: int = 200,
         ignore_index: int = -100,
+        sigmoid: bool = False,
+        require_head: bool = False,
     ) -> None:
-        super().__init__()
         weights = _read_weights(DEFAULT_WEIGHTS if weights is None else weights)
-        check_norm(norm)
-        if calibration not in ("learnable", "running", None):
-            raise ValueError(
-                f"calibration must be None, 'learnable' or 'running', but is {calibration!r}."
-            )
-        if ramp_steps < 0:
-            raise ValueError(f"ramp_steps must be 0 or more, but is {ramp_steps}.")
-        structures = read_structures(model)
-        parts = [ShapeTerms(structure, list(weights), norm) for structure in structures]
-        if not all(part.names for part in parts):
-            raise ValueError("A model fitted with pose='none' has no pose terms. Add other groups.")
-        self.structures = nn.ModuleList(parts)
-        self.spatial_dims = structures[0].model.frame.dims
-        self.base, self.ramp_steps, self.ignore_index = base, ramp_steps, ignore_index
-        self.spacing = hold_spacing(spacing, self.spatial_dims)
-        self._prefixes = [structure.prefix for structure in structures]
-        self._needs_head = all(group in HEAD_GROUPS for group in weights)
-
-        groups = [group for part in parts for group in part.names.items()]
-        self.names = tuple(name for _, names in groups for name in names)
-        shares = [weights[g] / len(names) / len(parts) for g, names in groups for _ in names]
-        self.weighting = calibration and UncertaintyWeighting(len(shares), mode=calibration)
-        self.register_buffer("steps", torch.zeros((), dtype=torch.long))
-        self.register_buffer("_sightings", torch.zeros(len(parts), len(Sight), dtype=torch.long))
-        self.register_buffer("_importance", torch.tensor(shares), persistent=False)
-        self.register_buffer("_latest", torch.zeros(2 + len(shares)), persistent=False)
+        stack = ModelStack.of(model, spacing)
+        if len(weights) > 1 and not stack.posed.any():
+            weights.pop("pose", None)
+        require_head = require_head or weights.keys() <= {"band", "sdm"}
+        super().__init__(
+            {group: _term(group, stack, read_norm(norm), require_head) for group in weights},
+            weights=weights,
+            base=DiceCrossEntropyLoss() if base is None else None if base is False else base,
+            calibration=calibration,
+            ramp_steps=ramp_steps,
+            spacing=spacing,
+            ignore_index=ignore_index,
+            sigmoid=sigmoid,
+        )
+        self.stack, self.model_signature, self._calls = stack, stack.signature_for(model), 0
+        counts = torch.zeros(len(stack.organs), len(TargetStatus), dtype=torch.long)
+        self.register_state("status_counts", counts)
+        self.register_state("_any_whole", torch.zeros((), dtype=torch.bool), saved=False)
 
     @classmethod
     def paper(cls, model: Models, **options: Any) -> "ShapeLoss":
-        """The published form: pose and modes alone, with learnable variances.
+        """The published form: pose and modes of a second head's SDM, with learnable variances.
 
         Use it with `WithDistanceHead`, and add its `parameters()` to the optimiser. It keeps the
         ramp and the scaling, without which small networks collapse.
         """
-        return cls(model, **{"weights": _PAPER_WEIGHTS, "calibration": "learnable", **options})
+        published: dict[str, Any] = {
+            "weights": _PAPER_WEIGHTS,
+            "calibration": "learnable",
+            "require_head": True,
+        }
+        return cls(model, **published | options)
 
-    def forward(
-        self, output: Tensor | TwoHeadedOutput, labels: Tensor, *, spacing: Spacing | None = None
-    ) -> Tensor:
-        """The loss of logits `(B, C, *S)`, or of a `TwoHeadedOutput`.
-
-        Args:
-            output: What the network returned.
-            labels: `(B, *S)` or `(B, 1, *S)`, or probabilities shaped like the logits.
-            spacing: `(D,)` or `(B, D)`, in place of the constructor's.
-        """
-        passed, sdm = output if isinstance(output, TwoHeadedOutput) else (output, None)
-        logits = read_logits(passed)
-        checks = self._begin(logits)
-        learning = self.training and torch.is_grad_enabled()
-        sdm = self._read_output(logits, sdm, learning)
-        target = read_target(labels, logits, self.ignore_index, checks)
-        if logits.shape[1] <= 2 and not target.values.is_floating_point():
-            # One channel of each, made once for all the terms.
-            logits = log_odds(logits, (1,))
-            target = target._replace(values=target.values.to(logits.dtype))
-        if self.base is None:
-            base = dice_cross_entropy_of(logits, target)
-        else:
-            base = _read_base(self.base(passed, labels))
-
-        with autocast_off(logits.device):
-            spacing = self.spacing if spacing is None else spacing
-            terms, used = self._measure(logits, sdm, target, spacing, checks, learning)
-            terms = checks.seal(terms)  # so that a bad batch stays out of the running means
-            means = (terms * used).sum(0) / used.sum(0).clamp(min=1)
-            calibrated = self.weighting.calibrate(terms, used) if self.weighting else means
-            if learning:
-                self.steps.add_(1)
-            ramp = (self.steps / self.ramp_steps).clamp(max=1) if self.ramp_steps else 1.0
-            base = checks.seal(base)
-            total = base + (means * self._importance).sum()
-            self._latest.copy_(torch.cat([torch.stack([total, base]), means]).detach())
-            return base + ramp * (calibrated * self._importance).sum()
-
-    @property
-    def terms(self) -> dict[str, Tensor]:
-        """The last call's plain terms by name, detached; 0 for one that no sample used.
-
-        `"total"` is `"base"` plus each group's weight times its mean term. It has no ramp and no
-        calibration in it, so it can be compared from epoch to epoch.
-        """
-        return dict(zip(("total", "base", *self.names), self._latest.clone().unbind(), strict=True))
-
-    @property
-    def term_weights(self) -> dict[str, Tensor]:
-        """Each term's calibrated weight `1 / σ²` by name, detached."""
-        weights = self.weighting.weights if self.weighting else torch.ones_like(self._importance)
-        return dict(zip(self.names, weights.unbind(), strict=True))
+    def evaluate(self, batch: Batch) -> Measured:
+        """The loss of a batch that has been read."""
+        measured = super().evaluate(batch)
+        if self.learning and batch.logits.numel():
+            status = inspect_target(self.stack, batch).status
+            found = status[..., None] == torch.arange(len(TargetStatus), device=status.device)
+            found[:, :, 1:, int(TargetStatus.ABSENT)] = False  # the room for further instances
+            self.status_counts.add_(found.sum((0, 2)))
+            if set(self.groups) <= {"pose", "modes"} and batch.sdm is not None:
+                self._warn_if_never_whole()
+        return measured
 
     def coverage(self, *, reset: bool = False) -> dict[str, float]:
         """The shares of this rank's training samples with the organ whole, absent, cut or misfit.
 
-        Only whole organs get every term. A misfit is in pieces, present twice, or unlike the model.
-        This waits for the device, so call it once an epoch.
+        Each instance of a paired organ counts. Only whole organs get every term; a misfit is in
+        pieces, or unlike the model. This waits for the device, so call it once an epoch.
 
         Args:
             reset: Whether to start counting anew.
         """
-        shares = (self._sightings / self._sightings.sum(1, keepdim=True).clamp(min=1)).tolist()
+        counts = self.status_counts
+        shares = (counts / counts.sum(1, keepdim=True).clamp(min=1)).tolist()
         if reset:
-            self._sightings.zero_()
+            counts.zero_()
         return {
-            prefix + sight.name.lower(): row[sight]
-            for prefix, row in zip(self._prefixes, shares, strict=True)
-            for sight in Sight
+            organ.prefix + status.name.lower(): row[status]
+            for organ, row in zip(self.stack.organs, shares, strict=True)
+            for status in TargetStatus
         }
 
-    def _measure(
-        self,
-        logits: Tensor,
-        sdm: Tensor | None,
-        target: Target,
-        spacing: Spacing | None,
-        checks: ValueChecks,
-        learning: bool,
-    ) -> tuple[Tensor, Tensor]:
-        if len(logits) == 0:
-            nothing = (logits.sum() if sdm is None else sdm.sum()).expand(0, len(self.names))
-            return nothing, nothing > 0
-        results = []
-        for index, structure in enumerate(self.structures):
-            assert isinstance(structure, ShapeTerms)
-            steps = structure.model.read_spacing(spacing, logits, checks)
-            channel = None if sdm is None else sdm[:, index : index + 1]
-            results.append(structure(logits, channel, target, steps, checks))
-        terms, used, sights = zip(*results, strict=True)
-        if learning:
-            kinds = torch.arange(self._sightings.shape[1], device=logits.device)
-            self._sightings.add_((torch.stack(sights).unsqueeze(2) == kinds).sum(1))
-        return torch.cat(terms, 1), torch.cat(used, 1)
+    def from_model_order(self, values: Tensor) -> Tensor:
+        """Reorder one value per term, listed model by model, to group by group."""
+        if len(values) != len(self.names):
+            raise RuntimeError(
+                f"The checkpoint calibrates {len(values)} terms, but this loss has "
+                f"{len(self.names)}. Build the loss as it was in that training."
+            )
+        prefixes = [organ.prefix for organ in self.stack.organs]
+        owners = [prefixes.index(name[: name.rfind("/") + 1]) for name in self.names]
+        return values[torch.tensor(owners).argsort(stable=True).argsort()]
 
-    def _read_output(self, logits: Tensor, sdm: Tensor | None, learning: bool) -> Tensor | None:
-        if logits.ndim != self.spatial_dims + 2:
-            raise ValueError(
-                f"The shape model is {self.spatial_dims}D, so logits must be (B, C, *S) with "
-                f"{self.spatial_dims} spatial axes, but have the shape {tuple(logits.shape)}. "
-                "For outputs stacked by depth, wrap the loss in DeepSupervision."
+    def _warn_if_never_whole(self) -> None:
+        """This waits for the device, but only once in a run."""
+        if torch.compiler.is_compiling():
+            return
+        self._any_whole.logical_or_(self.status_counts[:, int(TargetStatus.WHOLE)].any())
+        self._calls += 1
+        if self._calls == _PATIENCE and not self._any_whole:
+            warnings.warn(
+                f"No target of {_PATIENCE} training calls showed a whole organ, so the shape "
+                "features have taught the network nothing. See coverage(). Check the spacing and "
+                "the labels, use larger patches, or add a voxelwise group such as 'band'.",
+                stacklevel=2,
             )
-        if sdm is None:
-            if self._needs_head and learning:
-                raise ValueError(
-                    "The chosen groups all need a predicted SDM, but the network gave plain "
-                    "logits. Wrap it in WithDistanceHead."
-                )
-            return None
-        expected = (len(logits), len(self.structures), *logits.shape[2:])
-        if sdm.shape != expected:
-            raise ValueError(
-                f"The predicted SDM must have one channel per shape model, {expected}, "
-                f"but has the shape {tuple(sdm.shape)}."
-            )
-        return to_float32(sdm).to(logits.dtype)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        """Format 1 held the models themselves, and listed the terms model by model."""
+        models = {f"structures.{n}.model.": model for n, model in enumerate(self.stack.models)}
+        if migrate_models(self, state_dict, prefix, models):
+            state_dict[prefix + "status_counts"] = state_dict.pop(prefix + "_sightings")
+            for key in [key for key in state_dict if key.startswith(prefix + "weighting.")]:
+                state_dict[key] = self.from_model_order(state_dict[key])
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class _ByHeads(SegmentationLoss):
+    """One term for a network with two heads, and another, or none, for plain logits."""
+
+    def __init__(self, two_heads: Any, one_head: SegmentationLoss | None) -> None:
+        super().__init__()
+        self.two_heads, self.one_head = two_heads, one_head
+        for name in ("names", "norm", "reach", "spatial_dims"):
+            setattr(self, name, getattr(two_heads, name))
+
+    def compute(self, batch: Batch) -> Measured:
+        term = self.one_head if batch.sdm is None else self.two_heads
+        return self.idle(batch) if term is None else term.compute(batch)
+
+    def combine(self, values: Tensor) -> Tensor:
+        return self.two_heads.combine(values)
+
+    def default_spacing(self) -> Spacing | None:
+        return self.two_heads.default_spacing()
+
+
+def _term(group: Any, stack: ModelStack, norm: Norm, require_head: bool) -> SegmentationLoss:
+    if group == "voxels":
+        return SurfaceCrossEntropyLoss(stack)
+    if group in ("band", "sdm"):
+        regression = SDMRegressionLoss(stack, band=group == "band", norm=norm)
+        return regression if require_head else _ByHeads(regression, None)
+    features = ShapeFeatureLoss(stack, features=[group], norm=norm)
+    stand_in = MomentPoseLoss if group == "pose" else LinearModeLoss
+    return features if require_head else _ByHeads(features, stand_in(stack, norm=norm))
 
 
 def _read_weights(weights: Mapping[str, float]) -> dict[str, float]:
@@ -247,12 +232,3 @@ def _read_weights(weights: Mapping[str, float]) -> dict[str, float]:
     if not any(weights.values()):
         raise ValueError("weights leaves no shape term. Use the base loss alone instead.")
     return {group: weights[group] for group in GROUPS if weights.get(group)}
-
-
-def _read_base(value: Tensor) -> Tensor:
-    if value.numel() != 1:
-        raise ValueError(
-            f"base must return a scalar, but gave the shape {tuple(value.shape)}. "
-            "Build it with reduction='mean'."
-        )
-    return to_float32(value).reshape(())

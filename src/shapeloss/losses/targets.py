@@ -1,14 +1,19 @@
 """Targets in every layout and type that users hold them in, read into one form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shapeloss._utils.checks import Problem, ValueChecks
+from shapeloss._utils.checks import Problem
 from shapeloss._utils.logits import count_classes
 from shapeloss._utils.tensors import is_readable, strip_metadata
+
+Require = Callable[..., None]
+
+# Interpolation and softmax overshoot by a rounding error; in half precision, so does a sum.
+_CEILING, _CEILING_OF_SUM = 1 + 1e-5, 1.05
 
 
 class Target(NamedTuple):
@@ -23,19 +28,10 @@ class Target(NamedTuple):
     values: Tensor
     valid: Tensor | None
 
-    def membership(self, classes: Sequence[int]) -> Tensor:
-        """How far each voxel `(B, 1, *S)` belongs to `classes`: booleans, or floats if soft."""
-        if not self.values.is_floating_point():
-            member = self.values == classes[0]
-            for label in classes[1:]:
-                member = member | (self.values == label)
-            return member
-        if self.values.shape[1] == 1:
-            return self.values
-        return torch.stack([self.values[:, label] for label in classes], 1).sum(1, keepdim=True)
 
-
-def read_target(target: Tensor, logits: Tensor, ignore_index: int, checks: ValueChecks) -> Target:
+def read_target(
+    target: Tensor, logits: Tensor, ignore_index: int, sigmoid: bool, require: Require
+) -> Target:
     """Read labels `(B, *S)` or `(B, 1, *S)`, or probabilities shaped like `logits`."""
     if not isinstance(target, Tensor):
         raise TypeError(f"The target must be one tensor, but is a {type(target).__name__}.")
@@ -48,7 +44,16 @@ def read_target(target: Tensor, logits: Tensor, ignore_index: int, checks: Value
     target = strip_metadata(target)
     batch, channels, *size = logits.shape
     if target.shape == logits.shape and (channels > 1 or target.is_floating_point()):
-        return _read_probabilities(target.to(logits.dtype), ignore_index, checks)
+        truth = _read_probabilities(target.to(logits.dtype), ignore_index, sigmoid, require)
+        if not sigmoid:
+            totals = truth.values.detach().sum(1)
+            require(totals <= _CEILING_OF_SUM, Problem.OVERLAP, totals)
+        return truth
+    if sigmoid and channels > 1:
+        raise ValueError(
+            f"With sigmoid=True the target needs one channel per region, {tuple(logits.shape)}, "
+            f"but has the shape {tuple(target.shape)}. Stack each region's mask."
+        )
     if target.shape == (batch, *size):
         target = target.unsqueeze(1)
     if target.shape != (batch, 1, *size):
@@ -57,10 +62,10 @@ def read_target(target: Tensor, logits: Tensor, ignore_index: int, checks: Value
             f"{(batch, *size)} or {(batch, 1, *size)}, or probabilities shaped like the logits, "
             f"but has the shape {tuple(target.shape)}."
         )
-    return _read_labels(target, count_classes(logits), ignore_index, checks)
+    return _read_labels(target, count_classes(logits), ignore_index, require)
 
 
-def _read_labels(labels: Tensor, classes: int, ignore_index: int, checks: ValueChecks) -> Target:
+def _read_labels(labels: Tensor, classes: int, ignore_index: int, require: Require) -> Target:
     if labels.is_floating_point():
         labels = labels.detach().float().round()
     elif labels.dtype == torch.bool:
@@ -77,21 +82,21 @@ def _read_labels(labels: Tensor, classes: int, ignore_index: int, checks: ValueC
     if is_readable(labels) and _surely_within(kept := labels * valid, classes - 1):
         return Target(kept.int() if kept.is_floating_point() else kept, valid)
     in_range = (labels >= 0) & (labels < classes)
-    checks.require(in_range | ~valid, Problem.LABEL, labels, classes - 1)
+    require(in_range | ~valid, Problem.LABEL, labels, classes - 1)
     return Target(torch.where(in_range & valid, labels, 0).int(), valid)
 
 
-def _read_probabilities(values: Tensor, ignore_index: int, checks: ValueChecks) -> Target:
-    # Interpolation and softmax overshoot by a rounding error.
-    ceiling = 1 + 1e-5
-    if ignore_index not in (0, 1) and _surely_within(values, ceiling):
+def _read_probabilities(
+    values: Tensor, ignore_index: int, sigmoid: bool, require: Require
+) -> Target:
+    if ignore_index not in (0, 1) and _surely_within(values, _CEILING):
         return Target(values, None)
-    if ignore_index in (0, 1) and values.shape[1] > 1:
+    if ignore_index in (0, 1) and not sigmoid:
         valid = values.argmax(1, keepdim=True) != ignore_index
     else:
         valid = (values != ignore_index).all(1, keepdim=True)
-    in_range = (values >= 1 - ceiling) & (values <= ceiling)
-    checks.require(in_range | ~valid, Problem.PROBABILITY, values)
+    in_range = (values >= 1 - _CEILING) & (values <= _CEILING)
+    require(in_range | ~valid, Problem.PROBABILITY, values)
     return Target(torch.where(in_range & valid, values, 0.0), valid)
 
 

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shapeloss._utils.checks import Problem
-from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.checks import Problem, gate
+from shapeloss._utils.module import Module
 from shapeloss._utils.tensors import autocast_off, to_float32
 
 # Training calls without an optimiser step, far beyond any gradient accumulation.
 _PATIENCE = 100
 
 
-class UncertaintyWeighting(CheckedModule):
+class UncertaintyWeighting(Module):
     """Balances any loss terms: `Σ Lᵢ / σᵢ² + log σᵢ²`.
 
     The variances change only in training mode with gradients enabled, and stay equal across DDP
@@ -27,8 +27,9 @@ class UncertaintyWeighting(CheckedModule):
         num_terms: How many terms there are.
         mode: `"learnable"` is the paper's: add `self.parameters()` to the optimiser. `"running"`
             has no parameters: it sets `σᵢ²` to a running mean of `Lᵢ`, which is eq. 6's optimum.
-        floor: Added to every `σᵢ²`, since eq. 6 has no minimum for a term that is 0.
-        momentum: The share of each call in the running means.
+        floor: Added to every `σᵢ²`, since eq. 6 has no minimum for a term that is 0. It bounds
+            the weights, by default at 10,000.
+        momentum: The share of each call in the running means; by default they span 50 calls.
 
     Attributes:
         log_variances: `log(σᵢ² - floor)`, as of the last training call.
@@ -64,11 +65,11 @@ class UncertaintyWeighting(CheckedModule):
                 f"but they are {num_terms}, {floor} and {momentum}."
             )
         self.floor, self.momentum, self.synchronize = floor, momentum, True
-        self.register_buffer("log_variances", torch.full((num_terms,), math.log1p(-floor)))
+        self.register_state("log_variances", torch.full((num_terms,), math.log1p(-floor)))
         # How full each running mean is, so that the first values are not dragged towards 1.
-        self.register_buffer("history", torch.zeros(num_terms))
+        self.register_state("history", torch.zeros(num_terms))
         self.nudge = nn.Parameter(torch.zeros(num_terms)) if mode == "learnable" else None
-        self._idle_calls, self._nudge_version = 0, 0
+        self._calls = 0
 
     @property
     def weights(self) -> Tensor:
@@ -94,12 +95,12 @@ class UncertaintyWeighting(CheckedModule):
                 f"terms and used must both have the shape ({count},) or (B, {count}), "
                 f"but have {tuple(terms.shape)} and {tuple(used.shape)}."
             )
-        checks = self._begin(terms)
+        self.follow(terms)
         with autocast_off(terms.device):
             sums, counts = (terms * used).reshape(-1, count).sum(0), used.reshape(-1, count).sum(0)
             means, present = sums / counts.clamp(min=1), counts > 0
-            checks.require(~(means < -self.floor), Problem.NEGATIVE_TERM, means)
-            sums, means = checks.seal(sums), checks.seal(means)
+            passed = gate(~(means < -self.floor), Problem.NEGATIVE_TERM, means, self._fault)
+            sums, means = sums * passed, means * passed
             shared_means, anywhere = means.detach(), present
             if self.training and torch.is_grad_enabled():
                 shared_means, anywhere = self._share(sums.detach(), counts)
@@ -115,7 +116,7 @@ class UncertaintyWeighting(CheckedModule):
     def _log_variances(self) -> Tensor:
         free = self.log_variances
         if self.nudge is not None:
-            free = free + self.nudge.to(free.device)
+            free = free + self.nudge.to(free)
         return torch.logaddexp(free.clone(), torch.full_like(free, math.log(self.floor)))
 
     def _share(self, sums: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,22 +139,16 @@ class UncertaintyWeighting(CheckedModule):
         self.log_variances.copy_(torch.where(share > 0, mean.log(), self.log_variances))
 
     def _absorb(self, nudge: nn.Parameter) -> None:
-        eager = not torch.compiler.is_compiling()
-        if eager:
-            # Most optimisers would have counted a write to the parameter, or cleared its gradient.
-            idle = nudge._version == self._nudge_version and nudge.grad is not None
-            self._idle_calls = self._idle_calls + 1 if idle else 0
-        self.log_variances.add_(nudge.to(self.log_variances.device))
-        if eager and self._idle_calls == _PATIENCE and self._has_never_moved():
+        self.log_variances.add_(nudge.to(self.log_variances))
+        nudge.zero_()
+        if torch.compiler.is_compiling():
+            return
+        self._calls += 1
+        # This waits for the device, but only once in a run.
+        waiting = self._calls == _PATIENCE and nudge.grad is not None and nudge.grad.any()
+        if waiting and (self.log_variances == math.log1p(-self.floor)).all():
             warnings.warn(
                 "The uncertainty weights are learnable, but no optimiser updates them. Add the "
                 "criterion's parameters() to the optimiser, or use the 'running' mode.",
                 stacklevel=2,
             )
-        nudge.zero_()
-        if eager:
-            self._nudge_version = nudge._version
-
-    def _has_never_moved(self) -> bool:
-        """Fused optimisers write uncounted. This waits for the device, but only once in a run."""
-        return bool((self.log_variances == math.log1p(-self.floor)).all())

@@ -7,21 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.module import Module
 from shapeloss._utils.tensors import strip_metadata
-from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
-from shapeloss.losses.shape import ShapeLoss
-from shapeloss.nn.distance_head import TwoHeadedOutput
+from shapeloss.losses.batch import TwoHeadedOutput
 
 
-class DeepSupervision(CheckedModule):
+class DeepSupervision(Module):
     """A weighted sum of `loss` over outputs at several depths, finest first.
 
     It takes a list of outputs, as from nnU-Net and MONAI's `SegResNetDS`; outputs stacked as
     `(B, depths, C, *S)`, as from MONAI's `DynUNet`; and one output, as all give in evaluation. The
     target is a list too, or one tensor, which is shrunk to each output by nearest neighbours.
 
-    A `ShapeLoss` acts whole on the finest output, and with its base alone on the others.
+    If the loss has a method `coarse`, that takes all outputs but the finest. So a `CompositeLoss`,
+    such as `ShapeLoss`, acts whole on the finest output, and with its base alone on the others.
 
     Args:
         loss: Any loss. Keywords of a call, such as `spacing`, reach it at the finest depth.
@@ -30,6 +29,7 @@ class DeepSupervision(CheckedModule):
             `ShapeLoss` knows it.
 
     Examples:
+        >>> from shapeloss import DiceCrossEntropyLoss
         >>> criterion = DeepSupervision(DiceCrossEntropyLoss())
         >>> criterion([torch.zeros(1, 2, 8, 8), torch.zeros(1, 2, 4, 4)], torch.ones(1, 8, 8))
         tensor(1.0265)
@@ -52,10 +52,7 @@ class DeepSupervision(CheckedModule):
             )
         if spatial_dims not in (None, 2, 3):
             raise ValueError(f"spatial_dims must be 2 or 3, but is {spatial_dims}.")
-        self.loss, self.spatial_dims = loss, spatial_dims
-        if isinstance(loss, ShapeLoss):
-            self.spatial_dims = loss.spatial_dims
-            self._default_base = DiceCrossEntropyLoss(ignore_index=loss.ignore_index)
+        self.loss, self.spatial_dims = loss, getattr(loss, "spatial_dims", None) or spatial_dims
 
     def forward(self, output: Any, target: Tensor | Sequence[Tensor], **options: Any) -> Tensor:
         """The weighted sum."""
@@ -83,17 +80,12 @@ class DeepSupervision(CheckedModule):
                 f"There are {len(levels)} outputs, but {len(targets)} targets and {len(weights)} "
                 "weights. Give one of each per depth."
             )
+        coarse = getattr(self.loss, "coarse", self.loss)
         # A depth of weight 0 stays in the graph, or DDP would wait for its layer's gradient.
         total = weights[0] * self.loss(finest, targets[0], **options)
         for weight, level, truth in zip(weights[1:], levels[1:], targets[1:], strict=True):
-            total = total + weight * self._coarse_loss(level, truth)
+            total = total + weight * coarse(level, truth)
         return total
-
-    def _coarse_loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        if not isinstance(self.loss, ShapeLoss):
-            return self.loss(logits, target)
-        base = self._default_base if self.loss.base is None else self.loss.base
-        return base(logits, target)
 
     def _split(self, logits: Any, target: Tensor) -> list[Any]:
         if isinstance(logits, list | tuple) and logits:

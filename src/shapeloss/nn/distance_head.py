@@ -1,30 +1,19 @@
-"""Paper B's second head, for a network that has only one."""
+"""The second head of Boussaid et al., for a network that has only one."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shapeloss._utils.tensors import to_float32
-from shapeloss.losses.structures import Models, read_structures
+from shapeloss.losses.batch import TwoHeadedOutput
+from shapeloss.losses.structures import Models, read_organs
+from shapeloss.losses.voxel_terms import DEFAULT_REACH
 
 Convolution = nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
-_PROBE_SIZE = 64
-_DEFAULT_UNIT = 10.0
-
-
-class TwoHeadedOutput(NamedTuple):
-    """What a network with two heads gives `ShapeLoss`.
-
-    Attributes:
-        logits: The network's usual output: `(B, C, *S)`, or several depths for `DeepSupervision`.
-        sdm: Signed distances in physical units, `(B, one per shape model, *S)`.
-    """
-
-    logits: Any
-    sdm: Tensor
+_PROBE_SIZE = 64  # a U-Net can halve it six times
 
 
 class WithDistanceHead(nn.Module):
@@ -37,7 +26,8 @@ class WithDistanceHead(nn.Module):
     Args:
         net: Any network that ends in convolutions.
         model: What `ShapeLoss` is given. It sets the number of maps and their scale. Without it
-            there is one map, scaled for an organ a few centimetres across, in millimetres.
+            they are scaled for an organ a few centimetres across, in millimetres.
+        maps: How many there are without a model: one of the whole foreground, or one per class.
         layer: The name of the convolution whose input the head shares. By default one trial run
             finds the last that turns features into as many channels as the logits have.
         example: An input for that run, if the network cannot take zeros of size 64 on each axis.
@@ -53,13 +43,16 @@ class WithDistanceHead(nn.Module):
         net: nn.Module,
         model: Models | None = None,
         *,
+        maps: int = 1,
         layer: str | None = None,
         example: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.units = [_DEFAULT_UNIT]
+        self.units = [DEFAULT_REACH] * maps
         if model is not None:
-            self.units = [structure.model.frame.truncation for structure in read_structures(model)]
+            self.units = [
+                o.model.frame.truncation for o in read_organs(model) for _ in range(o.size)
+            ]
         convolutions = {n: m for n, m in net.named_modules() if isinstance(m, Convolution)}
         self.layer = _find_layer(net, convolutions, example) if layer is None else layer
         if self.layer not in convolutions:

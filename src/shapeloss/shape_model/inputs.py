@@ -1,5 +1,6 @@
 """Checks on what a shape model is given."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -65,10 +66,13 @@ def read_model_spacing(
 ) -> Tensor:
     """The spacing `(B, D)` of the images `like`, unless it is in the wrong units. See `gate`."""
     steps = read_spacing(spacing_or_default(model, spacing), like, record)
-    radius, limits, finest = model.frame.radius, model.limits, steps.amin(1)
-    view = torch.stack([steps[:, axis] * n for axis, n in enumerate(like.shape[2:])]).amax(0)
-    sees_a_part = view > radius * limits.smallest_scale * _LEAST_VIEW
-    resolves_it = finest < radius * limits.largest_scale * _WIDEST_VOXEL
-    # A NaN has been recorded already, under its own cause.
-    usable = (sees_a_part & resolves_it) | finest.isnan()
-    return steps * gate(usable, Problem.UNITS, finest, record, radius)
+    usable = in_right_units([model], steps, like.shape[2:])
+    return steps * gate(usable, Problem.UNITS, steps.amin(1), record, model.frame.radius)
+
+
+def in_right_units(models: Sequence["ShapeModel"], spacing: Tensor, size: Sequence[int]) -> Tensor:
+    """Whether `(B,)` images of this size could show each organ. A NaN has a cause of its own."""
+    least_view = max([m.frame.radius * m.limits.smallest_scale for m in models]) * _LEAST_VIEW
+    widest_step = min([m.frame.radius * m.limits.largest_scale for m in models]) * _WIDEST_VOXEL
+    view = torch.stack([spacing[:, axis] * n for axis, n in enumerate(size)]).amax(0)
+    return ~((view <= least_view) | (spacing.amin(1) >= widest_step))

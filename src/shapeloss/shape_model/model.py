@@ -310,9 +310,6 @@ class ShapeModel(Module):
     def read_map(self, image: Tensor, name: str, *, any_channels: bool = False) -> Tensor:
         return read_maps(image, name, self.frame.dims, None if any_channels else 1)
 
-    def read_spacing(self, spacing: Spacing | None, like: Tensor, checks: Any) -> Tensor:
-        return read_model_spacing(self, spacing, like, checks._record)
-
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_copies": {}}
 

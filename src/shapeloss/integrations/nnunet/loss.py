@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shapeloss._utils.module import CheckedModule
-from shapeloss._utils.tensors import to_float32
+from shapeloss._utils.module import Module
 from shapeloss.losses.shape import ShapeLoss
 from shapeloss.shape_model.model import ShapeModel
 
@@ -16,16 +15,17 @@ Labels = tuple[int, ...]
 _IGNORED = -100
 
 
-class StockPlusShape(CheckedModule):
-    """Adds the mean of the structures' shape terms, at the finest depth, to nnU-Net's loss.
+class StockPlusShape(Module):
+    """Adds the shape terms, at the finest depth, to nnU-Net's loss.
 
     Without gradients it is the stock loss alone, so `val_loss` compares with any other training's.
+    The finest target may end in one more channel, which marks the padding around the scan.
 
     Args:
         stock: nnU-Net's loss, with or without its wrapper for deep supervision.
         models: One for each structure.
         regions: The labels behind each sigmoid channel, or `None` for a softmax.
-        ignore_label: The dataset's. With regions, the target's last channel marks it.
+        ignore_label: The dataset's. With regions, the channel after theirs marks it.
         options: For `ShapeLoss`.
     """
 
@@ -42,36 +42,33 @@ class StockPlusShape(CheckedModule):
         self.stock, self.structures = stock, list(models)
         self.regions, self.ignore_label = regions, ignore_label
         # The terms keep their balance with the base loss of the output that they act on.
-        self.weight = float(getattr(stock, "weight_factors", [1])[0]) / len(models)
-        ignored = _IGNORED if regions or ignore_label is None else ignore_label
-        self.criteria = nn.ModuleList(
-            ShapeLoss(
-                model if regions else {labels: model}, base=_zero, ignore_index=ignored, **options
-            )
-            for labels, model in models.items()
-        )
+        self.weight = float(getattr(stock, "weight_factors", [1])[0])
+        by_class = {regions.index(key) + 1 if regions else key: m for key, m in models.items()}
+        self.shape = ShapeLoss(by_class, base=False, sigmoid=bool(regions), **options)
 
     def forward(self, output: Tensor | list[Tensor], target: Tensor | list[Tensor]) -> Tensor:
         """The loss of nnU-Net's outputs and targets."""
-        total = self.stock(output, target)
+        finest = target if isinstance(target, Tensor) else target[0]
+        channels = len(self.regions) + (self.ignore_label is not None) if self.regions else 1
+        truth = finest[:, :channels]
+        total = self.stock(output, truth if isinstance(target, Tensor) else [truth, *target[1:]])
         if not torch.is_grad_enabled():
             return total
-        logits = to_float32(output if isinstance(output, Tensor) else output[0])
-        truth = target if isinstance(target, Tensor) else target[0]
-        for labels, criterion in zip(self.structures, self.criteria, strict=True):
-            total = total + self.weight * criterion(*self._select(labels, logits, truth))
-        return total
+        # An organ may go on under ignored voxels and beyond the scan, so there it counts as cut.
+        own = len(self.regions) if self.regions else 1
+        hidden = finest[:, own:].bool().any(1, keepdim=True)
+        if not self.regions and self.ignore_label is not None:
+            hidden = hidden | (truth == self.ignore_label)
+        labels = finest[:, :own].to(torch.int16).masked_fill(hidden, _IGNORED)
+        logits = output if isinstance(output, Tensor) else output[0]
+        return total + self.weight * self.shape(logits, labels)
 
-    def _select(self, labels: Labels, logits: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-        """Regions overlap, so each is a task of its own, with one channel."""
-        if not self.regions:
-            return logits, truth
-        channel = self.regions.index(labels)
-        inside = truth[:, channel].to(torch.int8)
-        if self.ignore_label is not None:
-            inside = inside.masked_fill(truth[:, -1].bool(), _IGNORED)
-        return logits[:, channel : channel + 1], inside
-
-
-def _zero(logits: Tensor, labels: Tensor) -> Tensor:
-    return logits.new_zeros(())
+    def coverage(self) -> dict[Labels, dict[str, float]]:
+        """Each structure's `ShapeLoss.coverage` since the last call."""
+        shares = self.shape.coverage(reset=True).items()
+        return {
+            labels: {
+                k.removeprefix(organ.prefix): v for k, v in shares if k.startswith(organ.prefix)
+            }
+            for labels, organ in zip(self.structures, self.shape.stack.organs, strict=True)
+        }

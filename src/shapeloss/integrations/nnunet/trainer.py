@@ -1,5 +1,6 @@
 """nnU-Net's trainer, with shape models that it fits on the fold's training labels."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,20 @@ import numpy as np
 import torch.distributed as dist
 
 from shapeloss._utils.extras import needs_extra
+from shapeloss.integrations.nnunet.checkpoint import save_with
 from shapeloss.integrations.nnunet.loss import Labels, StockPlusShape
-from shapeloss.integrations.nnunet.organs import Organs
+from shapeloss.shape_model.fit.label_maps import LabelMap
 from shapeloss.shape_model.fit.pipeline import fit_shape_model
+from shapeloss.shape_model.fit.selection import TooFewOrgans, describe_left_out
 from shapeloss.shape_model.model import ShapeModel
 
 with needs_extra("nnunet"):
     from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
-MIN_ORGANS = 4
+    from shapeloss.integrations.nnunet.padding import PADDING, KeepPadding
+
+# Fewer organs hardly show how one varies. More cases add little to a few dozen modes.
+MIN_ORGANS, MAX_CASES = 4, 300
 
 
 class nnUNetTrainerShapeLoss(nnUNetTrainer):
@@ -42,8 +48,12 @@ class nnUNetTrainerShapeLoss(nnUNetTrainer):
         super().initialize()
         if learnable := list(self.loss.parameters()):
             self.optimizer.add_param_group({"params": learnable})
-        self.optimizer.register_state_dict_post_hook(self._save_loss)
-        self.optimizer.register_load_state_dict_pre_hook(self._load_loss)
+        save_with(self.optimizer, self.loss.shape)
+
+    def get_training_transforms(self, *arguments: Any, **options: Any) -> KeepPadding:
+        """nnU-Net's augmentation. The loss also learns where the scan ends."""
+        transforms = super().get_training_transforms(*arguments, **options)
+        return KeepPadding(getattr(transforms, "transforms", [transforms]))
 
     def load_checkpoint(self, filename_or_checkpoint: dict[str, Any] | str) -> None:
         """Resume, with the shape models that the training began with."""
@@ -51,18 +61,12 @@ class nnUNetTrainerShapeLoss(nnUNetTrainer):
         super().load_checkpoint(filename_or_checkpoint)
 
     def on_train_epoch_end(self, train_outputs: list[dict[str, Any]]) -> None:
-        """Log how often a patch held each organ whole."""
+        """Log how often a patch held each organ whole, and raise what made a loss NaN."""
         super().on_train_epoch_end(train_outputs)
-        for labels, criterion in zip(self.loss.structures, self.loss.criteria, strict=True):
-            shares = criterion.coverage(reset=True).items()
-            text = ", ".join(f"{share:.0%} {sight.split('/')[-1]}" for sight, share in shares)
+        self.loss.check()
+        for labels, shares in self.loss.coverage().items():
+            text = ", ".join(f"{share:.0%} {status}" for status, share in shares.items())
             self.print_to_log_file(f"Label {_name(labels)} in the patches: {text}")
-
-    def _save_loss(self, optimizer: Any, state: dict[str, Any]) -> None:
-        state["shape_loss"] = self.loss.criteria.state_dict()
-
-    def _load_loss(self, optimizer: Any, state: dict[str, Any]) -> None:
-        self.loss.criteria.load_state_dict(state.pop("shape_loss"))
 
     def _build_loss(self) -> StockPlusShape:
         if not self._resuming:
@@ -73,7 +77,11 @@ class nnUNetTrainerShapeLoss(nnUNetTrainer):
             self._load_models(),
             regions=self._regions(),
             ignore_label=self.label_manager.ignore_label,
-            **{"ramp_steps": steps // 10, **self.loss_options},
+            **{
+                "ramp_steps": steps // 10,
+                "spacing": self.configuration_manager.spacing,
+                **self.loss_options,
+            },
         ).to(self.device)
 
     def _regions(self) -> list[Labels] | None:
@@ -91,56 +99,53 @@ class nnUNetTrainerShapeLoss(nnUNetTrainer):
             raise ValueError(f"structures must be made of the labels {known}, but are {chosen}.")
         return chosen
 
-    def _training_labels(self) -> Iterator[tuple[str, np.ndarray]]:
+    def _training_labels(self) -> Iterator[LabelMap]:
         cases, _ = self.do_split()
         dataset = self.dataset_class(self.preprocessed_dataset_folder, cases)
-        for case in sorted(cases):
+        for case in sorted(cases)[:MAX_CASES]:
             segmentation = dataset.load_case(case)[1][0]
-            if len(self.configuration_manager.patch_size) == 3:
-                yield case, segmentation
-            elif len(segmentation) == 1:
-                yield case, segmentation[0]
-            else:
+            if len(self.configuration_manager.patch_size) == 2 and len(segmentation) > 1:
                 raise ValueError(
                     f"The configuration {self.configuration_name} trains on slices of volumes, "
                     "and an organ's slices share no one shape. Use 3d_fullres or 3d_lowres."
                 )
+            yield LabelMap(segmentation, name=case)
 
     def _fit_models(self) -> dict[Labels, ShapeModel]:
-        spacing, ignored = self.configuration_manager.spacing, self.label_manager.ignore_label
-        collections = [Organs(labels, spacing, ignored) for labels in self._structures()]
-        for case, segmentation in self._training_labels():
-            wanting = [organs for organs in collections if not organs.full]
-            if not wanting:
-                break
-            for organs in wanting:
-                organs.add(case, segmentation)
-
-        reports = []
-        for organs in collections:
-            organs.drop_odd_sizes()
-            counts = {"whole": len(organs.masks), **organs.left_out}
-            found = ", ".join(f"{count} {kind}" for kind, count in counts.items())
-            reports.append(f"Label {_name(organs.labels)} in the training cases: {found}")
-            self.print_to_log_file(reports[-1])
-        usable = [organs for organs in collections if len(organs.masks) >= MIN_ORGANS]
-        if not usable or (self.structures is not None and len(usable) < len(collections)):
+        models, refusals = {}, []
+        for labels in self._structures():
+            try:
+                models[labels] = self._fit_model(labels)
+            except TooFewOrgans as error:
+                refusals.append(f"Label {_name(labels)} gets no shape model. {error}")
+                self.print_to_log_file(refusals[-1])
+        if not models or (self.structures is not None and refusals):
             raise ValueError(
-                f"A shape model needs {MIN_ORGANS} whole organs. {'. '.join(reports)}. "
+                f"A shape model needs {MIN_ORGANS} whole organs. {' '.join(refusals)} "
                 "Choose other structures, or train with nnUNetTrainer."
             )
-        return {organs.labels: self._fit_model(organs) for organs in usable}
+        return models
 
-    def _fit_model(self, organs: Organs) -> ShapeModel:
-        model = fit_shape_model(
-            list(organs.masks.values()),
-            spacing=organs.spacing,
-            names=list(organs.masks),
-            **{"device": self.device, "progress": self.local_rank == 0, **self.fit_options},
-        )
+    def _fit_model(self, labels: Labels) -> ShapeModel:
+        hidden = [n for n in (PADDING, self.label_manager.ignore_label) if n is not None]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The fit left out")  # the log says so
+            model = fit_shape_model(
+                self._training_labels(),
+                structures=[labels],
+                spacing=self.configuration_manager.spacing,
+                ignore_index=hidden,
+                **{"device": self.device, "progress": self.local_rank == 0, **self.fit_options},
+            )
+        summary = model.summary
+        found = f"{len(summary.names)} whole organs"
+        if summary.left_out:
+            found += f", and left out {describe_left_out(summary.left_out)}"
+        if len(summary.names) < MIN_ORGANS:
+            raise TooFewOrgans(f"The fit found {found}.")
         self.print_to_log_file(
-            f"Label {_name(organs.labels)} gets a shape model of {model.num_modes} modes, which "
-            f"rebuilds held-out organs at a Dice of {model.summary.held_out_dice.mean():.3f}"
+            f"Label {_name(labels)}: the fit found {found}. Its {model.num_modes} modes rebuild "
+            f"held-out organs at a Dice of {summary.held_out_dice.mean():.3f}"
         )
         return model
 

@@ -24,6 +24,10 @@ _NARROWEST, _WIDEST = 4.0, 8.0
 _LEAST_BESIDE, _LEAST_SURPLUS = 0.25, 0.67
 
 
+class TooFewOrgans(ValueError):
+    """The masks hold too few whole organs for a model."""
+
+
 class _Organ(NamedTuple):
     name: str
     source: int
@@ -160,7 +164,7 @@ class Selection:
                 reasons += " To fit organs that the image's border cuts, pass keep_cut=True."
             if ABSENT in self.left_out.values():
                 reasons += " Check which labels are the organ."
-            raise ValueError(
+            raise TooFewOrgans(
                 f"A shape model needs at least 2 masks, but got {len(organs)}.{reasons}"
             )
         present = np.any([organ.volumes for organ in organs], 0)

@@ -1,19 +1,19 @@
 import pytest
 import torch
 
-from shapeloss._utils.checks import Problem
-from shapeloss._utils.module import CheckedModule
+from shapeloss._utils.checks import Problem, gate
+from shapeloss._utils.module import Module
 
 
-class Scale(CheckedModule):
+class Scale(Module):
     def __init__(self):
         super().__init__()
-        self.register_buffer("factor", torch.tensor([1.0001]))
+        self.register_state("factor", torch.tensor([1.0001]))
 
     def forward(self, weights):
-        checks = self._begin(weights)
-        checks.require(weights >= 0, Problem.WEIGHT, weights)
-        return checks.seal((weights * self.factor).sum())
+        self.follow(weights)
+        weights = weights * gate(weights >= 0, Problem.WEIGHT, weights, self._fault)
+        return (weights * self.factor).sum()
 
 
 def test_on_the_cpu_a_bad_value_raises_at_once():
@@ -51,3 +51,13 @@ def test_it_follows_its_input_under_compile():
     module = Scale()
     torch.compile(module, fullgraph=True, backend="aot_eager")(torch.ones(2, device="meta"))
     assert module.factor.device.type == "meta"
+
+
+def test_its_state_is_saved_and_checked_like_a_buffer_but_is_none():
+    module = Scale()
+    module.load_state_dict({"factor": torch.tensor([3.0])})
+    assert module.state_dict() == {"factor": 3}
+    assert not list(module.buffers())
+    for state, message in [({}, "Missing"), ({"factor": torch.ones(2)}, "shape")]:
+        with pytest.raises(RuntimeError, match=message):
+            module.load_state_dict(state)

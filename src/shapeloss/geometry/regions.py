@@ -1,0 +1,57 @@
+"""Dividing an image among the instances of an organ, without waiting for the device."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shapeloss.geometry.sampling import centred_positions
+
+# Cells along each axis on which pieces are found. Two kidneys in a whole scan lie three apart.
+_CELLS = {2: 48, 3: 24}
+# Each round joins the pieces that touch, and doubles a cell's reach towards its root three times.
+_ROUNDS, _JUMPS = 3, 3
+# A piece with this share of the largest one's volume is an instance too.
+_LEAST_SHARE = 0.25
+
+
+@torch.no_grad()
+def nearest_instance(mask: Tensor, spacing: Tensor, count: int) -> Tensor:
+    """Which of the `count` largest pieces of each mask a voxel belongs to, or is nearest.
+
+    Args:
+        mask: Booleans `(N, 1, *S)`.
+        spacing: `(N, D)`.
+        count: The most instances to find.
+
+    Returns:
+        Their ranks by size, as `uint8` on a coarse grid that spans the image: `(N, 1, *G)`.
+    """
+    size, dims = mask.shape[2:], mask.ndim - 2
+    grid = [min(length, _CELLS[dims]) for length in size]
+    coarse = F.interpolate(mask.view(torch.uint8), grid, mode="nearest-exact")
+    pieces = _label_pieces(coarse)
+    volumes = torch.zeros_like(pieces).scatter_add_(1, pieces, coarse.flatten(1).long())
+    volumes, roots = volumes.topk(min(count, volumes.shape[1]))
+    members = (pieces[:, None] == roots[:, :, None]) & coarse.flatten(2).bool()
+
+    axes = [
+        centred_positions(n, spacing) * (length / n) for n, length in zip(grid, size, strict=True)
+    ]
+    points = torch.stack(torch.meshgrid(axes, indexing="ij")).flatten(1) * spacing[:, None, :, None]
+    centres = (points * members[:, :, None]).sum(3, keepdim=True) / volumes[:, :, None, None]
+    distances = (points - centres).square_().sum(2).masked_fill_(members, -1)
+    distances.masked_fill_((volumes <= _LEAST_SHARE * volumes[:, :1])[:, :, None], torch.inf)
+    return distances.min(1).indices.to(torch.uint8).view_as(coarse)
+
+
+def _label_pieces(mask: Tensor) -> Tensor:
+    """For each cell `(N, cells)`, the last cell of its connected piece."""
+    pool = F.max_pool2d if mask.ndim == 4 else F.max_pool3d
+    inside = mask.flatten(1)
+    roots = torch.arange(inside.shape[1], device=mask.device).expand_as(inside)
+    for _ in range(_ROUNDS):
+        offers = pool((roots * inside).float().view_as(mask), 3, 1, 1).flatten(1).long() * inside
+        roots = roots.scatter_reduce(1, roots, offers, "amax")
+        for _ in range(_JUMPS):
+            roots = roots.gather(1, roots)
+    return roots

@@ -1,0 +1,216 @@
+"""One call's input: checked once, and with whatever its terms compute alike."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from shapeloss._utils.checks import Problem, gate
+from shapeloss._utils.logits import log_odds, read_logits
+from shapeloss._utils.spacing import Spacing, finest_step, read_spacing
+from shapeloss._utils.tensors import is_readable, per_channel, to_float32
+from shapeloss.distance import distance_map
+from shapeloss.losses.softmax_odds import one_against_rest
+from shapeloss.losses.targets import read_target
+
+Structures: TypeAlias = tuple[tuple[int, ...], ...]
+"""One tuple of labels for each of `K` structures. A structure is the union of its labels."""
+
+Shared = TypeVar("Shared")
+
+# Stands in for a logit of -inf, whose product with a target of 0 would be NaN.
+_LOWEST_LOGIT = -1e30
+
+
+class TwoHeadedOutput(NamedTuple):
+    """What a network with two heads gives a loss.
+
+    Attributes:
+        logits: The network's usual output: `(B, C, *S)`, or several depths for `DeepSupervision`.
+        sdm: Signed distances in physical units, `(B, one per structure, *S)`.
+    """
+
+    logits: Any
+    sdm: Tensor
+
+
+class Batch:
+    """What a term measures. Its tensors are shared with other terms, so never change one in place.
+
+    Attributes:
+        logits: `(B, C, *S)`, in float32 at least.
+        sdm: The second head's maps, or `None`.
+        valid: Booleans `(B, 1, *S)`, false where the target is ignored; `None` if known to be true.
+        classes: Each foreground class as a structure: `((1,), (2,), ...)`.
+        sigmoid: Whether each channel is a class of its own. Channel 0 is then class 1.
+        passed: The logits and the labels as the caller passed them.
+    """
+
+    def __init__(
+        self,
+        output: Tensor | TwoHeadedOutput,
+        labels: Tensor,
+        *,
+        spacing: Spacing | None = None,
+        ignore_index: int = -100,
+        sigmoid: bool = False,
+        reach: float = 0.0,
+        record: Tensor | None = None,
+    ) -> None:
+        passed, sdm = output if isinstance(output, TwoHeadedOutput) else (output, None)
+        self.passed, self.logits = (passed, labels), _finite_below(read_logits(passed))
+        self.sdm = None if sdm is None else to_float32(sdm).to(self.logits.dtype)
+        channels = self.logits.shape[1]
+        self.sigmoid = sigmoid or channels == 1
+        self.classes = tuple((label,) for label in range(1, channels + self.sigmoid))
+        self._spacing, self._reach, self._record = spacing, reach, record
+        self._shared: dict[Hashable, Any] = {}
+        self._gates: list[Tensor] = []
+        self.target = read_target(labels, self.logits, ignore_index, self.sigmoid, self.require)
+        self.valid = self.target.valid
+
+    @property
+    def spacing(self) -> Tensor:
+        """`(B, D)`."""
+        return self.share("spacing", self._read_spacing)
+
+    @property
+    def seen(self) -> Tensor | None:
+        """Whether `(B, 1)` each sample has a voxel that is not ignored; `None` if all do."""
+        valid = self.valid
+        return None if valid is None else self.share("seen", lambda: valid.flatten(2).any(2))
+
+    def log_odds(self, structures: Structures) -> Tensor:
+        """The predicted log-odds `(B, K, *S)` of each structure against all else."""
+        return self.share(("log_odds", structures), lambda: self._log_odds(structures))
+
+    def probabilities(self, structures: Structures) -> Tensor:
+        """The predicted probabilities `(B, K, *S)`; 0 where the target is ignored."""
+        return self.share(
+            ("probabilities", structures), lambda: self.mask(self.log_odds(structures).sigmoid())
+        )
+
+    def truth(self, structures: Structures) -> Tensor:
+        """The target `(B, K, *S)` as floats from 0 to 1; 0 where it is ignored."""
+        return self.share(
+            ("truth", structures), lambda: self._membership(structures).to(self.logits.dtype)
+        )
+
+    def inside(self, structures: Structures) -> Tensor:
+        """The target as booleans `(B, K, *S)`."""
+        member = self._membership(structures)
+        return member > 0.5 if member.is_floating_point() else member
+
+    def errors(self, structures: Structures) -> Tensor:
+        """The probabilities minus the truth."""
+        return self.share(
+            ("errors", structures),
+            lambda: self.probabilities(structures) - self.truth(structures).detach(),
+        )
+
+    def distances(self, structures: Structures, reach: float = math.inf) -> Tensor:
+        """The target's SDMs `(B, K, *S)`, exact at least up to `reach`. Ignored is outside."""
+        reach = max(reach, self._reach)
+        return self.share(
+            ("distances", structures, reach),
+            lambda: self.distances_of(self.inside(structures), reach),
+        )
+
+    def distances_of(self, masks: Tensor, reach: float = math.inf) -> Tensor:
+        """The SDMs of any booleans `(B, K, *S)`, truncated at `reach`."""
+        truncate = None if reach == math.inf else reach
+        sdm = distance_map(masks, self.spacing, truncate, finest_step(self._spacing))
+        return sdm.to(self.logits.dtype)
+
+    def take_distances(self, sdm: Tensor) -> None:
+        """Use `sdm` as the target's map of each class, in place of computing one."""
+        self._reach, self._shared["distances", self.classes, math.inf] = math.inf, sdm
+
+    def predicted_distances(self, structures: Structures) -> Tensor:
+        """The second head's maps, which must be one for each structure."""
+        expected = (len(self.logits), len(structures), *self.logits.shape[2:])
+        if self.sdm is None or self.sdm.shape != expected:
+            raise ValueError(
+                f"The predicted SDM must have one channel per structure, {expected}, but has the "
+                f"shape {None if self.sdm is None else tuple(self.sdm.shape)}."
+            )
+        return self.sdm
+
+    def mask(self, values: Tensor) -> Tensor:
+        """`values` `(B, K, *S)`, with 0 where the target is ignored."""
+        return values if self.valid is None else values * self.valid
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean `(B, 1)` over the structures and the voxels that are not ignored."""
+        if self.valid is None:
+            return values.flatten(1).mean(1, keepdim=True)
+        voxels = self.valid.flatten(2).sum(2).clamp(min=1)
+        return self.mask(values).flatten(1).sum(1, keepdim=True) / (voxels * values.shape[1])
+
+    def share(self, key: Hashable, compute: Callable[[], Shared]) -> Shared:
+        """What `compute` returns, computed for the first term that asks under this `key`."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
+
+    def require(self, ok: Tensor, problem: Problem, values: Tensor, limit: float = 0.0) -> None:
+        """Demand that `ok` holds everywhere; `values`, of the same shape, names an offender."""
+        passed = gate(ok, problem, values, self._record, limit)
+        if isinstance(passed, Tensor):
+            self._gates.append(passed)
+
+    def checked(self, result: Tensor) -> Tensor:
+        """`result`, or NaN if the input was bad and that could not be raised at once."""
+        return result * torch.stack(self._gates).amax() if self._gates else result
+
+    def _read_spacing(self) -> Tensor:
+        steps = read_spacing(self._spacing, self.logits, self._record)
+        if hasattr(self._spacing, "shape") and not is_readable(steps):
+            self._gates.append(0 * steps.sum() + 1)
+        return steps
+
+    def _log_odds(self, structures: Structures) -> Tensor:
+        if self.sigmoid:
+            return _gather(self.logits, structures, torch.amax)
+        if sum(len(labels) == 1 for labels in structures) < 2:
+            return _join([log_odds(self.logits, labels) for labels in structures])
+        by_class = self.share("one_against_rest", lambda: one_against_rest(self.logits))
+        if structures == self.classes:
+            return by_class
+        channels = by_class.split(1, dim=1)
+        return _join(
+            [channels[s[0] - 1] if len(s) == 1 else log_odds(self.logits, s) for s in structures]
+        )
+
+    def _membership(self, structures: Structures) -> Tensor:
+        def compute() -> Tensor:
+            values = self.target.values
+            if values.is_floating_point():
+                by_class = values if self.sigmoid else values[:, 1:]
+                return _gather(by_class, structures, torch.amax if self.sigmoid else torch.sum)
+            labels = torch.arange(1, len(self.classes) + 1, device=values.device)
+            by_class = values == per_channel(labels.to(values.dtype), values)
+            return _gather(by_class, structures, torch.any)
+
+        return self.share(("membership", structures), compute)
+
+
+def _gather(by_class: Tensor, structures: Structures, unite: Callable[..., Tensor]) -> Tensor:
+    """From one channel per foreground class to one per structure."""
+    if structures == tuple((label,) for label in range(1, by_class.shape[1] + 1)):
+        return by_class
+    channels = by_class.split(1, dim=1)
+    parts = [_join([channels[label - 1] for label in labels]) for labels in structures]
+    return _join([part if part.shape[1] == 1 else unite(part, 1, keepdim=True) for part in parts])
+
+
+def _join(channels: list[Tensor]) -> Tensor:
+    return channels[0] if len(channels) == 1 else torch.cat(channels, 1)
+
+
+def _finite_below(logits: Tensor) -> Tensor:
+    if logits.numel() == 0 or (is_readable(logits) and logits.detach().amin() >= _LOWEST_LOGIT):
+        return logits
+    return logits.clamp(min=_LOWEST_LOGIT)

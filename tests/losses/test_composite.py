@@ -1,0 +1,180 @@
+"""`CompositeLoss`: the sum, what its terms share, its logs and its options."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from phantoms import SPACING, distances, kidney_masks
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shapeloss as sl
+
+
+class CountOperations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view:
+            self.names.append(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, logits, labels):
+        return self.gain * logits.square().mean()
+
+
+@pytest.fixture
+def batch(device):
+    odds = -0.3 * distances(kidney_masks(2, [101, 103], device))
+    return torch.cat([-odds, odds], 1), kidney_masks(2, [100, 102], device)[:, 0].long()
+
+
+def test_it_is_the_base_plus_the_ramped_and_weighted_terms(batch):
+    terms = {"boundary": sl.BoundaryLoss(), "ce": F.cross_entropy, "own": Scaled()}
+    criterion = sl.CompositeLoss(
+        terms, weights={"boundary": 0.5, "ce": 3}, base=sl.DiceCrossEntropyLoss(), ramp_steps=4
+    )
+    base, (boundary, ce, own) = criterion.base(*batch), (t(*batch) for t in terms.values())
+    for share in (0.25, 0.5):
+        torch.testing.assert_close(criterion(*batch), base + share * (boundary / 2 + 3 * ce + own))
+    total = base + boundary / 2 + 3 * ce + own
+    logged = {"total": total, "base": base, "boundary": boundary, "ce": ce, "own": own}
+    torch.testing.assert_close(criterion.terms, logged)
+    assert list(criterion.parameters()) == [terms["own"].gain]
+
+
+def test_calibration_divides_each_term_by_its_size(batch):
+    terms = {"boundary": sl.BoundaryLoss(), "hausdorff": sl.HausdorffLoss()}
+    criterion = sl.CompositeLoss(terms, weights={"hausdorff": 0.1}, calibration="running")
+    sizes = [term(*batch).item() + 1e-4 for term in terms.values()]
+    expected = 1 + math.log(sizes[0]) + 0.1 * (1 + math.log(sizes[1]))
+    assert criterion(*batch).item() == pytest.approx(expected, abs=5e-3)
+
+
+def test_the_terms_share_one_reading_and_one_distance_map(model_2d, batch):
+    terms = {
+        "voxels": sl.SurfaceCrossEntropyLoss(model_2d),
+        "pose": sl.MomentPoseLoss(model_2d),
+        "modes": sl.LinearModeLoss(model_2d),
+        "boundary": sl.BoundaryLoss(),
+    }
+    criterion = sl.CompositeLoss(terms, base=sl.DiceCrossEntropyLoss()).to(batch[0].device)
+    with CountOperations() as counter:
+        criterion(*batch)
+    assert counter.names.count("distance_map") == counter.names.count("grid_sampler_2d") == 1
+    for name, term in terms.items():
+        alone = term(*batch, spacing=SPACING[2])
+        torch.testing.assert_close(criterion.terms_by_group[name], alone)
+
+
+def test_the_operations_do_not_grow_with_the_structures(model_3d):
+    counts = []
+    for count in (3, 12):
+        criterion = sl.ShapeLoss(dict.fromkeys(range(1, count + 1), model_3d)).to("meta")
+        logits = torch.empty(2, count + 1, 32, 32, 32, device="meta", requires_grad=True)
+        with CountOperations() as counter:
+            criterion(
+                logits, torch.empty(2, 32, 32, 32, dtype=torch.long, device="meta")
+            ).backward()
+        counts.append(len(counter.names))
+    assert counts[0] == counts[1]
+
+
+def test_the_preset_is_this_composite(model_2d, batch):
+    terms = {
+        "voxels": sl.SurfaceCrossEntropyLoss(model_2d),
+        "pose": sl.MomentPoseLoss(model_2d),
+        "modes": sl.LinearModeLoss(model_2d),
+    }
+    weights = {"voxels": 0.15, "pose": 0.04, "modes": 0.002}
+    options = {"base": sl.DiceCrossEntropyLoss(), "calibration": "running", "ramp_steps": 200}
+    composite, preset = sl.CompositeLoss(terms, weights=weights, **options), sl.ShapeLoss(model_2d)
+    torch.testing.assert_close(composite(*batch), preset(*batch))
+    torch.testing.assert_close(composite.terms["total"], preset.terms["total"])
+
+
+def test_the_logs_come_by_value_and_by_group(model_2d, batch):
+    criterion = sl.ShapeLoss({1: model_2d, 2: model_2d})
+    criterion(F.pad(batch[0], [0, 0, 0, 0, 0, 1]), batch[1] * batch[1].new([[[1]], [[2]]]))
+    groups, terms = criterion.terms_by_group, criterion.terms
+    assert list(groups) == ["total", "base", "voxels", "band", "pose", "modes"]
+    modes = [terms[f"{label}/mode_{n}"] for label in (1, 2) for n in range(6)]
+    torch.testing.assert_close(groups["modes"], torch.stack(modes).mean())
+    assert min(modes) > 0
+
+
+def test_equal_names_are_told_apart_and_composites_nest(model_2d, batch):
+    inner = sl.CompositeLoss(
+        {norm: sl.MomentPoseLoss(model_2d, norm=norm) for norm in ("l1", "l2")}
+    )
+    outer = sl.CompositeLoss({"inner": inner}, weights={"inner": 2})
+    torch.testing.assert_close(outer(*batch), 2 * inner(*batch))
+    assert inner.terms["l1/scale"] > inner.terms["l2/scale"] > 0
+
+
+def test_a_subclass_shares_the_batch_and_may_skip_samples(batch):
+    class Depth(sl.SegmentationLoss):
+        names, reach = ("{}_inside", "{}_outside"), 5
+
+        def compute(self, batch):
+            sdm = batch.distances(batch.classes, 5).flatten(1)
+            values = torch.stack([-sdm.amin(1), sdm.amax(1)], 1)
+            return sl.Measured(values, values[:, :1] > 0)
+
+    batch[1][1] = 0
+    criterion = sl.CompositeLoss({"depth": Depth()})
+    assert criterion(*batch) == criterion.terms["depth_inside"] == Depth()(*batch) == 5
+
+
+def test_an_option_set_on_one_term_holds_for_all(batch):
+    logits, labels = batch
+    labels[:, :9] = 255
+    options = {"ignore_index": 255, "spacing": (1, 3)}
+    criterion = sl.CompositeLoss({"a": sl.BoundaryLoss(**options), "b": sl.HausdorffLoss()})
+    criterion(logits, labels)
+    torch.testing.assert_close(criterion.terms["b"], sl.HausdorffLoss(**options)(logits, labels))
+    with pytest.raises(ValueError, match="one ignore_index"):
+        sl.CompositeLoss({"a": sl.BoundaryLoss(**options)}, ignore_index=9)
+
+
+def test_another_loss_runs_under_the_callers_autocast(batch, device):
+    seen = []
+
+    def term(logits, labels):
+        seen.append(torch.is_autocast_enabled(device.type))
+        return logits.mean()
+
+    with torch.autocast(device.type, torch.bfloat16):
+        assert sl.CompositeLoss({"a": term}, base=term)(*batch).dtype == torch.float32
+    assert seen == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("terms", "options", "message"),
+    [
+        ({}, {}, "at least one"),
+        ([F.cross_entropy], {}, "map"),
+        ({"total": F.cross_entropy}, {}, "other than"),
+        ({"a": F.cross_entropy}, {"weights": {"b": 1}}, "'b'"),
+        ({"a": F.cross_entropy}, {"weights": {"a": math.nan}}, "finite"),
+    ],
+)
+def test_bad_arguments_are_named(terms, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        sl.CompositeLoss(terms, **options)
+
+
+def test_what_cannot_be_summed_or_supervised_deeply_is_named(batch):
+    for term in (torch.nn.CrossEntropyLoss, sl.AmplifiedMSELoss):
+        with pytest.raises(ValueError, match="scalar"):
+            sl.CompositeLoss({"a": term(reduction="none")})(*batch)
+    with pytest.raises(ValueError, match="base="):
+        sl.DeepSupervision(sl.CompositeLoss({"a": F.cross_entropy}))([batch[0]] * 2, batch[1])
