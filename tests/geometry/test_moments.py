@@ -12,6 +12,7 @@ from shapeloss.geometry.moments import (
     measure_moments,
     moment_difference,
     principal_axes,
+    quick_axes,
     rotation_between,
 )
 
@@ -31,16 +32,19 @@ def test_moments_are_those_of_the_voxels_as_boxes(dims, device):
 
 
 @pytest.mark.parametrize("lengths", [None, (1, 1, 1), (3, 1, 1), (1, 3, 3), (1, 1.001, 1.002)])
-def test_principal_axes_are_a_rotation_that_sorts_the_variances(dims, lengths, device):
+@pytest.mark.parametrize(("find", "tolerance"), [(principal_axes, 1e-3), (quick_axes, 0.02)])
+def test_principal_axes_are_a_rotation_that_sorts_the_variances(
+    find, tolerance, dims, lengths, device
+):
     turns = np.linalg.qr(np.random.default_rng(0).normal(size=(300, dims, dims)))[0]
     turns[0] = np.eye(dims)
     variances = np.random.default_rng(1).uniform(0.1, 9, (300, 1, dims))
     variances = variances if lengths is None else np.array(lengths[:dims])
     covariance = (turns * variances) @ turns.transpose(0, 2, 1)
-    axes = principal_axes(torch.tensor(covariance).float().to(device)).cpu().numpy()
+    axes = find(torch.tensor(covariance).float().to(device)).cpu().numpy()
     sorted_variances = np.linalg.eigvalsh(covariance)[:, None, ::-1] * np.eye(dims)
     diagonal = axes.transpose(0, 2, 1) @ covariance @ axes
-    np.testing.assert_allclose(diagonal, sorted_variances, atol=1e-3)
+    np.testing.assert_allclose(diagonal, sorted_variances, atol=tolerance)
     np.testing.assert_allclose(np.linalg.det(axes), 1, atol=1e-5)
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from phantoms import SPACING, distances, kidney_masks
+from phantoms import SPACING, distances, fit_kidneys, kidney_masks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shapeloss as sl
@@ -86,6 +86,34 @@ def test_the_operations_do_not_grow_with_the_structures(model_3d):
             ).backward()
         counts.append(len(counter.names))
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize("route", ["models take turns", "as on an accelerator"])
+def test_every_route_gives_one_result(model_2d, heads, route, monkeypatch):
+    # Models of unlike grids and terms, on an organ, a pair, and a union of two labels.
+    models = {1: model_2d, 2: fit_kidneys(2, 6, pose="none", modes=2, cells=700), (2, 3): model_2d}
+    masks = kidney_masks(2, range(100, 104), scale=1).long()
+    labels = torch.cat([masks[:2] * 3, masks[2:], masks[:2], masks[2:] * 0], 2)
+    labels[0, :, :33] //= 3
+    labels[1, :, :33] = labels[1, :, :33].clamp(max=2)
+    logits, sdm = torch.randn(2, 4, *labels.shape[2:]), torch.randn(2, 3, *labels.shape[2:])
+    inputs = [logits.requires_grad_(), sdm.requires_grad_()][:heads]
+
+    def step():
+        criterion = sl.ShapeLoss(models, ramp_steps=0)
+        value = criterion(logits if heads == 1 else sl.TwoHeadedOutput(*inputs), labels)
+        return criterion.terms, criterion.coverage(), torch.autograd.grad(value, inputs)
+
+    expected = step()
+    assert min(expected[0]["1/mode_5"], expected[0]["2+3/mode_5"], expected[0]["2/voxels"]) > 0
+    if route == "models take turns":
+        for module in ("losses.model_stack", "_utils.tensors"):
+            monkeypatch.setattr(f"shapeloss.{module}.CACHED_VALUES", 5000)
+    else:
+        for module in ("target_info", "targets", "batch"):
+            monkeypatch.setattr(f"shapeloss.losses.{module}.is_readable", lambda _: False)
+    torch.testing.assert_close(step(), expected, rtol=1e-3, atol=1e-5)
 
 
 def test_the_preset_is_this_composite(model_2d, batch):

@@ -83,9 +83,10 @@ def gate(
         if not ok.all():
             raise error_for(problem, values[~ok][0].item(), limit)
         return 1.0
-    passed = ok.all()
+    passed, place = ok.flatten().view(torch.uint8).min(0)
     if record is not None:
-        offender = torch.where(ok, -torch.inf, values.detach()).amax().to(record.dtype)
-        fault = [offender.new_full((), int(problem)), offender, offender.new_full((), limit)]
-        record.copy_(torch.where(passed, record, torch.stack(fault)))
-    return torch.where(passed, 1.0, torch.nan)
+        failed, offender = passed == 0, values.detach().take(place)
+        record[0].masked_fill_(failed, int(problem))
+        record[1].copy_(torch.where(failed, offender, record[1]))
+        record[2].masked_fill_(failed, limit)
+    return passed / passed

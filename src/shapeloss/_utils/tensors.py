@@ -1,12 +1,17 @@
 """The precision that the library computes in, and when it may look at a value."""
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+CACHED_VALUES = 1 << 20
+"""A CPU passes over this many floats several times as fast as over far more, which leave its cache
+and which the allocator maps afresh, page by page."""
 
 
 def strip_metadata(tensor: Tensor) -> Tensor:
@@ -53,3 +58,23 @@ def softplus(values: Tensor) -> Tensor:
 def matrix_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` over a short axis, in full precision: TF32 rounds the inputs of a matmul."""
     return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+
+
+def average(values: Tensor, used: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    """The means along `dim` of the values that are `used`, and their counts. Any NaN shows."""
+    counts = used.sum(dim)
+    return (values * used).sum(dim) / counts.clamp(min=1), counts
+
+
+def join(parts: list[Tensor]) -> Tensor:
+    """Concatenate channels, with no copy if there is only one part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def slabs(first: Tensor, *others: Any) -> list[tuple[Any, ...]]:
+    """Tensors `(B, C, *S)` or `None` as they are, or on the CPU a cache's worth at a time."""
+    if not is_readable(first) or first.numel() <= CACHED_VALUES:
+        return [(first, *others)]
+    rows = max(CACHED_VALUES * first.shape[2] // first.numel(), 1)
+    parts = [repeat(None) if t is None else t.split(rows, 2) for t in (first, *others)]
+    return list(zip(*parts, strict=False))

@@ -20,11 +20,9 @@ def is_cut(mask: Tensor, spacing: Tensor, *, hidden_contact: Tensor | None = Non
     """
     dims = mask.ndim - 2
     voxel = spacing.prod(1)
-    faces = [
-        count_voxels(mask.select(2 + axis, 0)) + count_voxels(mask.select(2 + axis, -1))
-        for axis in range(dims)
-    ]
-    area = (torch.stack(faces, 1) / spacing).sum(1) * voxel
+    # A stride of one less than the size picks the first and the last slice.
+    ends = [mask.movedim(2 + a, 1)[:, :: max(n - 1, 1)] for a, n in enumerate(mask.shape[2:])]
+    area = (torch.stack([end.sum(tuple(range(1, end.ndim))) for end in ends], 1) / spacing).sum(1)
     if hidden_contact is not None:
-        area = area + count_voxels(hidden_contact) * voxel / spacing.amax(1)
-    return area ** (1 / (dims - 1)) > _WIDEST_CUT * (count_voxels(mask) * voxel) ** (1 / dims)
+        area = area + count_voxels(hidden_contact) / spacing.amax(1)
+    return (area * voxel) ** (dims / (dims - 1)) > count_voxels(mask) * voxel * _WIDEST_CUT**dims

@@ -5,7 +5,6 @@
 
 import itertools
 import math
-from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,11 @@ from torch import Tensor
 from shapeloss.geometry.rotation import count_angles, skew
 from shapeloss.geometry.sampling import centred_positions
 
+# Three sweeps nearly always converge in float32.
 _JACOBI_SWEEPS = 4
+# The largest eigenvalue is 1.41 to 1.82 times _SHRINK, whose 256th power then still has a square in
+# float32. That power parts eigenvalues that differ by a fiftieth.
+_SQUARINGS, _SHRINK = 8, 0.625
 # Axes whose variances differ by less than about this share of the total give no direction.
 _ROUNDNESS = 0.03
 
@@ -55,8 +58,7 @@ def measure_moments(occupancy: Tensor, spacing: Tensor) -> Moments:
 
     within_voxel = torch.eye(dims, dtype=mean.dtype, device=mean.device)
     covariance = (second.unflatten(1, (dims, dims)) - _outer(mean)).add(within_voxel, alpha=1 / 12)
-    voxel = reduce(torch.mul, spacing.unbind(1))  # the backward of prod looks for zeros on the host
-    return Moments(count * voxel, mean * spacing, covariance * _outer(spacing))
+    return Moments(count * spacing.detach().prod(1), mean * spacing, covariance * _outer(spacing))
 
 
 @torch.no_grad()
@@ -79,6 +81,26 @@ def principal_axes(covariance: Tensor) -> Tensor:
     return axes
 
 
+@torch.no_grad()
+def quick_axes(covariance: Tensor) -> Tensor:
+    """`principal_axes` up to their signs, in a sixth of the operations, for each training step."""
+    if covariance.shape[1] == 2:
+        return principal_axes(covariance)
+    order = torch.linspace(1, -1, 3, dtype=covariance.dtype, device=covariance.device)
+    identity = torch.eye(3, dtype=order.dtype, device=order.device)
+    # The faint order gives a ball its axes.
+    spread = torch.addcmul(_unit_trace(covariance), identity, order.mul(1e-5).sub(1 / 3))
+    spread = spread / torch.linalg.matrix_norm(spread, keepdim=True)
+    # High powers of these two leave only the longest axis, and the shortest.
+    power = torch.addcmul(identity * _SHRINK, order[::2, None, None, None], spread, value=_SHRINK)
+    for _ in range(_SQUARINGS):
+        power = power @ power
+    column = power.diagonal(dim1=2, dim2=3).argmax(2)[..., None, None].expand(-1, -1, 1, 3)
+    longest, shortest = _unit_length(power.gather(2, column).squeeze(2))
+    middle = _unit_length(torch.linalg.cross(shortest, longest))
+    return torch.stack([longest, middle, torch.linalg.cross(longest, middle)], 2)
+
+
 def rotation_between(reference: Tensor, covariance: Tensor) -> Tensor:
     """The small rotation vector that best carries the covariance `reference` to `covariance`.
 
@@ -89,9 +111,9 @@ def rotation_between(reference: Tensor, covariance: Tensor) -> Tensor:
     identity = torch.eye(angles, dtype=reference.dtype, device=reference.device)
     change = skew(identity) @ reference.unsqueeze(1)
     effects = (change + change.mT).flatten(2)
-    stiffness = effects @ effects.mT + 2 * _ROUNDNESS**2 * identity
-    torque = effects @ (covariance - reference).flatten(1).unsqueeze(2)
-    return (torch.linalg.inv_ex(stiffness).inverse @ torque).squeeze(2)
+    stiffness = torch.baddbmm(identity, effects, effects.mT, beta=2 * _ROUNDNESS**2)
+    solver = torch.linalg.inv_ex(stiffness).inverse @ effects
+    return (solver @ (covariance - reference).flatten(1).unsqueeze(2)).squeeze(2)
 
 
 def moment_difference(moments: Moments, reference: Moments, radius: Tensor | float) -> Tensor:
@@ -100,7 +122,7 @@ def moment_difference(moments: Moments, reference: Moments, radius: Tensor | flo
         [
             (moments.centroid - reference.centroid) / radius,
             rotation_between(reference.covariance, moments.covariance),
-            (moments.radius / reference.radius).log().unsqueeze(1),
+            (moments.volume / reference.volume).log().unsqueeze(1) / moments.centroid.shape[1],
         ],
         dim=1,
     )
@@ -108,6 +130,10 @@ def moment_difference(moments: Moments, reference: Moments, radius: Tensor | flo
 
 def _outer(vector: Tensor) -> Tensor:
     return vector.unsqueeze(-1) * vector.unsqueeze(-2)
+
+
+def _unit_length(vectors: Tensor) -> Tensor:
+    return vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
 
 
 def _unit_trace(matrix: Tensor) -> Tensor:

@@ -40,15 +40,13 @@ def resample(image: Tensor, spacing: Tensor | float, pose: Pose, grid: Grid) -> 
 
 def resample_distances(sdm: Tensor, spacing: Tensor | float, pose: Pose, grid: Grid) -> Tensor:
     """Like `resample`, but distances keep growing past the border, and come in the grid's units."""
-    values = _distances_at(sdm, spacing, _land(grid, pose, spacing))
+    positions, overshoot = _land(grid, pose, spacing), []
+    for axis, (position, size) in enumerate(zip(positions, sdm.shape[2:], strict=True)):
+        step = per_sample(spacing[:, axis], position) if isinstance(spacing, Tensor) else spacing
+        overshoot.append(F.relu(position.abs() - (size - 1) / 2) * step)
+    beyond = (torch.stack(overshoot, 1).square().sum(1, keepdim=True) + 1e-20).sqrt()
+    values = _interpolate(sdm, positions) + beyond
     return values / per_sample(pose.scale, values)
-
-
-def sample_distances(sdm: Tensor, spacing: Tensor, points: Tensor) -> Tensor:
-    """Read `sdm` `(B, 1, *S)` at sets of physical `points` `(B, sets, D, P)`: `(B, sets, P)`."""
-    positions = points / spacing[:, None, :, None]
-    positions = positions.view(*positions.shape, *[1] * (sdm.ndim - 4))
-    return _distances_at(sdm, spacing, list(positions.unbind(2))).view_as(points[:, :, 0])
 
 
 @torch.no_grad()
@@ -68,21 +66,13 @@ def nearest_cells(size: Sequence[int], spacing: Tensor, pose: Pose, shape: Tenso
     last = shape - 1
     offset = last / 2 - (matrix * pose.translation[:, None]).sum(2)
     positions = _walk(matrix * spacing[:, None], offset, size)
-    first = last.new_zeros(())
     for axis, position in enumerate(positions):
-        position.round_().clamp_(first, per_sample(last[:, axis], position))
+        torch.minimum(
+            position.round_().clamp_(min=0), per_sample(last[:, axis], position), out=position
+        )
         if axis:
-            position.addcmul_(positions[axis - 1], per_sample(shape[:, axis], position))
+            position.add_(positions[axis - 1].mul_(per_sample(shape[:, axis], position)))
     return positions[-1].nan_to_num_().int()
-
-
-def _distances_at(sdm: Tensor, spacing: Tensor | float, positions: list[Tensor]) -> Tensor:
-    overshoot = []
-    for axis, (position, size) in enumerate(zip(positions, sdm.shape[2:], strict=True)):
-        step = per_sample(spacing[:, axis], position) if isinstance(spacing, Tensor) else spacing
-        overshoot.append(F.relu(position.abs() - (size - 1) / 2) * step)
-    beyond = (torch.stack(overshoot, 1).square().sum(1, keepdim=True) + 1e-20).sqrt()
-    return _interpolate(sdm, positions) + beyond
 
 
 def sample_points(image: Tensor, spacing: Tensor | float, points: Tensor) -> Tensor:
@@ -106,8 +96,10 @@ def _walk(matrix: Tensor, offset: Tensor, shape: Sequence[int]) -> list[Tensor]:
     for axis, step in enumerate(steps[:-1]):
         slope = matrix[:, :, axis].view(*matrix.shape[:2], *[1] * (axis + 1))
         offset = torch.addcmul(offset.unsqueeze(-1), slope, step)
-    rows = zip(offset.unsqueeze(-1).unbind(1), matrix[:, :, -1].unbind(1), strict=True)
-    return [torch.addcmul(row, per_sample(slope, row), steps[-1]) for row, slope in rows]
+    along = (matrix[:, :, -1:] * steps[-1]).view(
+        *matrix.shape[:2], *[1] * (len(shape) - 1), shape[-1]
+    )
+    return list(map(torch.add, offset.unsqueeze(-1).unbind(1), along.unbind(1)))
 
 
 def _interpolate(image: Tensor, positions: list[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from shapeloss._utils.logits import read_logits
 from shapeloss._utils.module import Module
 from shapeloss._utils.spacing import Spacing, hold_spacing
-from shapeloss._utils.tensors import autocast_off
+from shapeloss._utils.tensors import autocast_off, average
 from shapeloss.losses.batch import Batch, TwoHeadedOutput
 
 
@@ -77,7 +77,7 @@ class SegmentationLoss(Module):
         batch = self.read(logits, labels, spacing)
         values, used = self.evaluate(batch)
         if values.ndim:
-            values = self.combine(average(*Measured(values, used).spread(len(values))))
+            values = self.combine(average(*Measured(values, used).spread(len(values)))[0])
         return batch.checked(values)
 
     def compute(self, batch: Batch) -> Measured:
@@ -116,16 +116,16 @@ class SegmentationLoss(Module):
 
     def evaluate(self, batch: Batch) -> Measured:
         """`compute`, of any batch."""
-        if batch.logits.numel() == 0:
-            return self.idle(batch)
+        if batch.logits.numel() == 0:  # stay in the graph, or DDP would wait for a gradient
+            zero = batch.logits.sum() + (0 if batch.sdm is None else batch.sdm.sum())
+            return Measured(zero.expand(1, len(self.names)), self.idle(batch).used)
         with autocast_off(batch.logits.device):
             return self.compute(batch)
 
     def idle(self, batch: Batch) -> Measured:
-        """Zeros that do not count. They stay in the graph, or DDP would wait for a gradient."""
-        heads = [batch.logits] if batch.sdm is None else [batch.logits, batch.sdm]
-        zero = torch.cat([head[:0].flatten() for head in heads]).sum()
-        return Measured(zero.expand(1, len(self.names)), zero.new_zeros((), dtype=torch.bool))
+        """Zeros that do not count."""
+        zeros = batch.logits.new_zeros(1, len(self.names))
+        return Measured(zeros, zeros.bool())
 
     def without_head(self, batch: Batch) -> Measured:
         """For a term that needs a predicted SDM: plain logits are normal only in validation."""
@@ -140,11 +140,6 @@ class SegmentationLoss(Module):
     def learning(self) -> bool:
         """Whether this call trains. Only then does any state move."""
         return self.training and torch.is_grad_enabled()
-
-
-def average(values: Tensor, used: Tensor) -> Tensor:
-    """The mean `(N,)` of the `(B, N)` values that count; 0 if none does. A NaN always shows."""
-    return (values * used).sum(0) / used.sum(0).clamp(min=1)
 
 
 def advance_ramp(steps: Tensor, length: int, learning: bool) -> Tensor | float:

@@ -10,7 +10,7 @@ from torch import Tensor
 from shapeloss._utils.checks import Problem, gate
 from shapeloss._utils.logits import log_odds, read_logits
 from shapeloss._utils.spacing import Spacing, finest_step, read_spacing
-from shapeloss._utils.tensors import is_readable, per_channel, to_float32
+from shapeloss._utils.tensors import is_readable, join, per_channel, to_float32
 from shapeloss.distance import distance_map
 from shapeloss.losses.softmax_odds import one_against_rest
 from shapeloss.losses.targets import read_target
@@ -67,7 +67,7 @@ class Batch:
         self.classes = tuple((label,) for label in range(1, channels + self.sigmoid))
         self._spacing, self._reach, self._record = spacing, reach, record
         self._shared: dict[Hashable, Any] = {}
-        self._gates: list[Tensor] = []
+        self._passed: Tensor | None = None
         self.target = read_target(labels, self.logits, ignore_index, self.sigmoid, self.require)
         self.valid = self.target.valid
 
@@ -114,8 +114,7 @@ class Batch:
         """The target's SDMs `(B, K, *S)`, exact at least up to `reach`. Ignored is outside."""
         reach = max(reach, self._reach)
         return self.share(
-            ("distances", structures, reach),
-            lambda: self.distances_of(self.inside(structures), reach),
+            ("distances", structures, reach), lambda: self._distances(structures, reach)
         )
 
     def distances_of(self, masks: Tensor, reach: float = math.inf) -> Tensor:
@@ -126,11 +125,12 @@ class Batch:
 
     def take_distances(self, sdm: Tensor) -> None:
         """Use `sdm` as the target's map of each class, in place of computing one."""
-        self._reach, self._shared["distances", self.classes, math.inf] = math.inf, sdm
+        self._reach = math.inf
+        self._shared["maps", math.inf] = {c: sdm[:, c[0] - 1 : c[0]] for c in self.classes}
 
-    def predicted_distances(self, structures: Structures) -> Tensor:
-        """The second head's maps, which must be one for each structure."""
-        expected = (len(self.logits), len(structures), *self.logits.shape[2:])
+    def predicted_distances(self, count: int) -> Tensor:
+        """The second head's maps, which must be one for each of `count` structures."""
+        expected = (len(self.logits), count, *self.logits.shape[2:])
         if self.sdm is None or self.sdm.shape != expected:
             raise ValueError(
                 f"The predicted SDM must have one channel per structure, {expected}, but has the "
@@ -157,57 +157,71 @@ class Batch:
 
     def require(self, ok: Tensor, problem: Problem, values: Tensor, limit: float = 0.0) -> None:
         """Demand that `ok` holds everywhere; `values`, of the same shape, names an offender."""
-        passed = gate(ok, problem, values, self._record, limit)
-        if isinstance(passed, Tensor):
-            self._gates.append(passed)
+        self._note(gate(ok, problem, values, self._record, limit))
 
     def checked(self, result: Tensor) -> Tensor:
         """`result`, or NaN if the input was bad and that could not be raised at once."""
-        return result * torch.stack(self._gates).amax() if self._gates else result
+        return result if self._passed is None else result * self._passed
+
+    def _note(self, passed: Tensor | float) -> None:
+        if isinstance(passed, Tensor):
+            self._passed = passed if self._passed is None else self._passed * passed
 
     def _read_spacing(self) -> Tensor:
         steps = read_spacing(self._spacing, self.logits, self._record)
         if hasattr(self._spacing, "shape") and not is_readable(steps):
-            self._gates.append(0 * steps.sum() + 1)
+            self._note(0 * steps.sum() + 1)
         return steps
+
+    def _distances(self, structures: Structures, reach: float) -> Tensor:
+        """Terms may group the structures differently, and still each map is made once."""
+        known: dict[tuple[int, ...], Tensor] = self.share(("maps", reach), lambda: {})
+        if missing := tuple(labels for labels in structures if labels not in known):
+            maps = self.distances_of(self.inside(missing), reach)
+            for index, labels in enumerate(missing):
+                known[labels] = maps[:, index : index + 1]
+            if missing == structures:
+                return maps
+        return join([known[labels] for labels in structures])
 
     def _log_odds(self, structures: Structures) -> Tensor:
         if self.sigmoid:
-            return _gather(self.logits, structures, torch.amax)
-        if sum(len(labels) == 1 for labels in structures) < 2:
-            return _join([log_odds(self.logits, labels) for labels in structures])
-        by_class = self.share("one_against_rest", lambda: one_against_rest(self.logits))
-        if structures == self.classes:
-            return by_class
-        channels = by_class.split(1, dim=1)
-        return _join(
-            [channels[s[0] - 1] if len(s) == 1 else log_odds(self.logits, s) for s in structures]
-        )
+            return self._gather("logits", self.logits, structures, torch.amax)
+        if len(self.classes) > 1 and all([len(labels) == 1 for labels in structures]):
+            by_class = self.share("one_against_rest", lambda: one_against_rest(self.logits))
+            return self._gather("odds", by_class, structures, torch.amax)
+        if len(structures) == 1:
+            return log_odds(self.logits, structures[0])
+        return join([self.log_odds((labels,)) for labels in structures])
 
     def _membership(self, structures: Structures) -> Tensor:
-        def compute() -> Tensor:
-            values = self.target.values
-            if values.is_floating_point():
-                by_class = values if self.sigmoid else values[:, 1:]
-                return _gather(by_class, structures, torch.amax if self.sigmoid else torch.sum)
-            labels = torch.arange(1, len(self.classes) + 1, device=values.device)
-            by_class = values == per_channel(labels.to(values.dtype), values)
-            return _gather(by_class, structures, torch.any)
+        values = self.target.values
+        if values.is_floating_point():
+            by_class = values if self.sigmoid else values[:, 1:]
+            unite: Any = torch.amax if self.sigmoid else torch.sum
+        else:
+            by_class, unite = self.share("one_hot", self._one_hot), torch.any
+        return self.share(
+            ("membership", structures), lambda: self._gather("target", by_class, structures, unite)
+        )
 
-        return self.share(("membership", structures), compute)
+    def _one_hot(self) -> Tensor:
+        labels = self.target.values
+        classes = torch.arange(1, len(self.classes) + 1, dtype=labels.dtype, device=labels.device)
+        return labels == per_channel(classes, labels)
 
-
-def _gather(by_class: Tensor, structures: Structures, unite: Callable[..., Tensor]) -> Tensor:
-    """From one channel per foreground class to one per structure."""
-    if structures == tuple((label,) for label in range(1, by_class.shape[1] + 1)):
-        return by_class
-    channels = by_class.split(1, dim=1)
-    parts = [_join([channels[label - 1] for label in labels]) for labels in structures]
-    return _join([part if part.shape[1] == 1 else unite(part, 1, keepdim=True) for part in parts])
-
-
-def _join(channels: list[Tensor]) -> Tensor:
-    return channels[0] if len(channels) == 1 else torch.cat(channels, 1)
+    def _gather(
+        self, name: str, by_class: Tensor, structures: Structures, unite: Callable[..., Tensor]
+    ) -> Tensor:
+        """From one channel per foreground class to one per structure."""
+        if structures == self.classes:
+            return by_class
+        # One split for all, since each has a whole volume of gradients.
+        channels = self.share(("channels", name), lambda: by_class.split(1, dim=1))
+        parts = [join([channels[label - 1] for label in labels]) for labels in structures]
+        return join(
+            [part if part.shape[1] == 1 else unite(part, 1, keepdim=True) for part in parts]
+        )
 
 
 def _finite_below(logits: Tensor) -> Tensor:

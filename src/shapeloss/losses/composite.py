@@ -8,9 +8,10 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from shapeloss._utils.checks import Problem
 from shapeloss._utils.spacing import Spacing, hold_spacing
-from shapeloss._utils.tensors import autocast_off, to_float32
-from shapeloss.losses.base import Measured, SegmentationLoss, advance_ramp, average
+from shapeloss._utils.tensors import autocast_off, average, to_float32
+from shapeloss.losses.base import Measured, SegmentationLoss, advance_ramp
 from shapeloss.losses.batch import Batch, TwoHeadedOutput
 from shapeloss.losses.checkpoints import Signature
 from shapeloss.losses.uncertainty import UncertaintyWeighting
@@ -109,9 +110,11 @@ class CompositeLoss(SegmentationLoss):
         base = self._evaluate_base(batch, rows)
         with autocast_off(batch.logits.device):
             values, used = (torch.cat(columns, 1) for columns in zip(*measured, strict=True))
-            values, base = batch.checked(values), batch.checked(base)
-            means = average(values, used)
-            calibrated = self.weighting.calibrate(values, used) if self.weighting else means
+            means, counts = average(values, used)
+            if self.weighting:
+                batch.require(~(means < -self.weighting.floor), Problem.NEGATIVE_TERM, means)
+            means, base = batch.checked(means), batch.checked(base)
+            calibrated = self.weighting.calibrate_means(means, counts) if self.weighting else means
             with torch.no_grad():
                 total = base + (means * self._importance).sum()
                 self._latest.copy_(torch.cat([total[None], base[None], means]))
@@ -178,7 +181,7 @@ class CompositeLoss(SegmentationLoss):
         measured = self.base.evaluate(batch)
         if measured.values.ndim == 0:
             return measured.values
-        return self.base.combine(average(*measured.spread(rows)))
+        return self.base.combine(average(*measured.spread(rows))[0])
 
 
 class _Plain(SegmentationLoss):

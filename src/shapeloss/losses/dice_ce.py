@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shapeloss._utils.tensors import autocast_off, softplus
+from shapeloss._utils.tensors import autocast_off, slabs, softplus
 from shapeloss.losses.base import Measured, SegmentationLoss
 from shapeloss.losses.batch import Batch
 
@@ -74,7 +74,8 @@ def _dice_cross_entropy(batch: Batch) -> Tensor:
         entropy, overlap, sizes = _BinarySums.apply(odds, truth, mass, valid)
         entropy = entropy / odds.shape[1]
     else:
-        entropy, overlap, sizes = _softmax_sums(logits, values, valid)
+        sums = [_softmax_sums(*slab) for slab in slabs(logits, values, valid)]
+        entropy, overlap, sizes = (sum(parts[1:], parts[0]) for parts in zip(*sums, strict=True))
     dice = 1 - (2 * overlap + SMOOTH) / (sizes + SMOOTH)
     if valid is None:
         return dice.mean() + entropy / (logits.shape[0] * logits.shape[2])

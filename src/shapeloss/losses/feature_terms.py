@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from shapeloss._utils.tensors import average, join
 from shapeloss.geometry.pose import parameter_names
 from shapeloss.losses.base import Measured
+from shapeloss.losses.batch import Batch
 from shapeloss.losses.model_stack import ModelLoss, ModelStack
 from shapeloss.losses.structures import Models
 from shapeloss.shape_model.model import ShapeModel
@@ -57,9 +60,9 @@ class FeatureLoss(ModelLoss):
         self.names = tuple(name for row in rows for name in row)
         if not self.names:
             raise ValueError("A model fitted with pose='none' has no pose terms. Add other groups.")
-        width = max(map(len, rows))
+        self._width = max(map(len, rows))
         shares = [1 / len(row) / len(rows) for row in rows for _ in row]
-        columns = [width * m + n for m, row in enumerate(rows) for n in range(len(row))]
+        columns = [self._width * m + n for m, row in enumerate(rows) for n in range(len(row))]
         self.register_state("_shares", torch.tensor(shares, dtype=torch.float32), saved=False)
         self.register_state("_columns", torch.tensor(columns), saved=False)
 
@@ -67,9 +70,21 @@ class FeatureLoss(ModelLoss):
         """The mean over the models of each model's mean."""
         return (values * self._shares).sum()
 
-    def summarize(self, differences: Tensor, used: Tensor) -> Measured:
-        """Average `(B, M, I, features)` over the instances that count, `(B, M, I)`."""
-        count = used.sum(2, keepdim=True)
-        values = (magnitude(differences, self.norm) * (used / count.clamp(min=1))[..., None]).sum(2)
-        columns = (part.flatten(1) for part in (values, (count > 0).expand_as(values)))
-        return Measured(*(part.index_select(1, self._columns) for part in columns))
+    def compute(self, batch: Batch) -> Measured:
+        """Each feature, averaged over the instances that count."""
+        means, counts = [], []
+        for stack in self.stack.turns(batch):
+            differences, used = self.compare(stack, batch)
+            mean, count = average(magnitude(differences, self.norm), used[..., None], dim=2)
+            missing = self._width - mean.shape[2]
+            means.append(F.pad(mean, [0, missing]) if missing else mean)
+            counts.append(count)
+        values, count = join(means), join(counts)
+        values, counted = values.flatten(1), (count > 0).expand_as(values).flatten(1)
+        if values.shape[1] == len(self._columns):
+            return Measured(values, counted)
+        return Measured(values[:, self._columns], counted[:, self._columns])
+
+    def compare(self, stack: ModelStack, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The features' differences `(B, M, I, N)`, and which instances `(B, M, I)` count."""
+        raise NotImplementedError

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
+from shapeloss._utils.tensors import is_readable
 from shapeloss.geometry.sampling import nearest_cells, per_sample
-from shapeloss.losses.base import Measured
 from shapeloss.losses.batch import Batch
 from shapeloss.losses.feature_terms import FeatureLoss, Norm
 from shapeloss.losses.model_stack import ModelStack, stack_padded
@@ -69,21 +69,27 @@ class LinearModeLoss(FeatureLoss):
             slopes += modes.reshape(len(modes), organ.size, -1).unbind(1)
         self.register_state("_slopes", stack_padded(slopes), saved=False)
 
-    def compute(self, batch: Batch) -> Measured:
+    def compare(self, stack: ModelStack, batch: Batch) -> tuple[Tensor, Tensor]:
         """The coefficients of each whole organ."""
-        stack, target = self.stack, inspect_target(self.stack, batch)
+        target = inspect_target(stack, batch)
         errors, shape = batch.errors(stack.structures(batch)), target.status.shape
+        if is_readable(errors) and not target.whole.any():  # as in most patches
+            return 0 * errors.sum().expand(*shape, 1), target.whole
         step = stack.step[:, None] * target.pose.scale.view(shape)
-        cells = stack.per_structure(self._cells(target, errors.shape[2:], step), 1)
-        changes = linear_mode_difference(errors, cells, self._slopes.to(errors.dtype), shape[2])
+        cells = stack.per_structure(self._cells(stack, target, errors.shape[2:], step), 1)
+        changes = linear_mode_difference(
+            errors, cells, self._slopes[stack.rows].to(errors.dtype), shape[2]
+        )
         cells_per_voxel = target.spacing.prod(1).view(shape) / step**stack.dims
         # The scale of an empty target is arbitrary, and would make its values huge.
         cells_per_voxel = torch.where(target.whole, cells_per_voxel, 0.0)
-        return self.summarize(stack.per_model(changes) * cells_per_voxel[..., None], target.whole)
+        return stack.per_model(changes) * cells_per_voxel[..., None], target.whole
 
-    def _cells(self, target: TargetInfo, size: torch.Size, step: Tensor) -> Tensor:
+    def _cells(
+        self, stack: ModelStack, target: TargetInfo, size: torch.Size, step: Tensor
+    ) -> Tensor:
         shape = target.status.shape
-        grid = self.stack.grid[:, None].expand(*shape, -1).flatten(0, 2)
+        grid = stack.grid[:, None].expand(*shape, -1).flatten(0, 2)
         pose = target.pose._replace(scale=step.flatten())
         cells = nearest_cells(size, target.spacing, pose, grid).unflatten(0, shape)
         if target.regions is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.module import Module
 from shapeloss._utils.spacing import Spacing, hold_spacing, spacing_tuple
+from shapeloss._utils.tensors import CACHED_VALUES, is_readable
 from shapeloss.geometry.sampling import centred_positions
 from shapeloss.losses.base import SegmentationLoss
 from shapeloss.losses.batch import Batch, Structures
@@ -27,6 +28,7 @@ class ModelStack(Module):
         organs: A private copy of each model, with its labels. They are no submodules, so one that
             a term uses must first `follow` the input.
         key: Equal for stacks of the same models, so that their terms share their work.
+        rows: Where its structures lie in the stack that it is one of the `turns` of.
         radius, step, truncation, reach, volume: Of each model's frame, `(M,)`.
         smallest_scale, largest_scale, least_overlap: Of each model's limits, `(M,)`.
         instances: How many of each organ an image usually has, `(M,)`.
@@ -63,8 +65,8 @@ class ModelStack(Module):
         super().__init__()
         self.organs = [o._replace(model=_private_copy(o.model)) for o in read_organs(models)]
         own = [organ.model for organ in self.organs]
-        self.dims = own[0].frame.dims
-        self.key = repr([(fingerprint(organ.model), organ.named) for organ in self.organs])
+        self.dims, self.rows = own[0].frame.dims, slice(None)
+        self.key = str(hash(tuple((*fingerprint(o.model), o.named or 0) for o in self.organs)))
         with torch.inference_mode(False):
             for name, tensor in (self._describe(own) | _search_tables(own)).items():
                 self.register_state(name, tensor, saved=False)
@@ -85,6 +87,16 @@ class ModelStack(Module):
     def models(self) -> list[ShapeModel]:
         """The private copies."""
         return [organ.model for organ in self.organs]
+
+    def turns(self, batch: Batch) -> list["ModelStack"]:
+        """The stacks to go through: this one, or on the CPU a cache's worth of models at a time."""
+        count = max(CACHED_VALUES // batch.logits[:, 0].numel(), 1)
+        if not is_readable(batch.logits) or count >= len(self.organs):
+            return [self]
+        starts = range(0, len(self.organs), count)
+        return batch.share(
+            ("turns", self.key), lambda: [self._select(n, n + count) for n in starts]
+        )
 
     def structures(self, batch: Batch) -> Structures:
         """The classes of all `K` structures."""
@@ -115,6 +127,19 @@ class ModelStack(Module):
         if not all([_same_spacing(first, other) for other in others]):
             raise ValueError("The models were fitted at different spacings, so pass spacing=.")
         return first
+
+    def _select(self, start: int, stop: int) -> "ModelStack":
+        """Some of the models, in views of this stack's tensors."""
+        part = copy.copy(self)
+        part.organs, part.key = self.organs[start:stop], f"{self.key}[{start}:{stop}]"
+        part.rows = slice(*(sum(organ.size for organ in self.organs[:n]) for n in (start, stop)))
+        for name in self._state.keys() - {"_fault", "rotations", "sizes_seen"}:
+            by_structure = name in ("model_of", "templates", "template_norms")
+            setattr(
+                part, name, getattr(self, name)[part.rows if by_structure else slice(start, stop)]
+            )
+        part.model_of = part.model_of - start
+        return part
 
     def _require_units(self, batch: Batch) -> None:
         def require() -> None:

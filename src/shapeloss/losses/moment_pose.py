@@ -4,7 +4,6 @@ from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
 from shapeloss.geometry.moments import Moments, measure_moments, moment_difference
-from shapeloss.losses.base import Measured
 from shapeloss.losses.batch import Batch
 from shapeloss.losses.feature_terms import FeatureLoss, Norm
 from shapeloss.losses.model_stack import ModelStack
@@ -48,10 +47,10 @@ class MomentPoseLoss(FeatureLoss):
             model, ["pose"], norm, spacing=spacing, ignore_index=ignore_index, sigmoid=sigmoid
         )
 
-    def compute(self, batch: Batch) -> Measured:
+    def compare(self, stack: ModelStack, batch: Batch) -> tuple[Tensor, Tensor]:
         """The parameters of each organ of which a sizeable part is in view."""
-        target = inspect_target(self.stack, batch)
-        masks = by_instance(batch.probabilities(self.stack.wholes(batch)), target.regions)
-        radius = self.stack.radius[:, None].expand_as(target.status).reshape(-1, 1)
+        target = inspect_target(stack, batch)
+        masks = by_instance(batch.probabilities(stack.wholes(batch)), target.regions)
+        radius = stack.radius[:, None].expand_as(target.status).reshape(-1, 1)
         differences = moment_pose_difference(masks, target.moments, target.spacing, radius)
-        return self.summarize(differences.unflatten(0, target.status.shape), target.sizeable)
+        return differences.unflatten(0, target.status.shape), target.sizeable

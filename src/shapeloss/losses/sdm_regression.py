@@ -69,10 +69,10 @@ class SDMRegressionLoss(VoxelLoss):
         """Each sample's value for each structure."""
         if batch.sdm is None:
             return self.without_head(batch)
-        structures = self.structures(batch)
+        structures = batch.classes if self.stack is None else self.stack.structures(batch)
         if self.stack is None and batch.sdm.shape[1] == 1:
             structures = (unite(structures),)
-        sdm = batch.predicted_distances(structures)
+        sdm = batch.predicted_distances(len(structures))
         reach = per_channel(self.reaches, sdm)
         wanted = target = batch.distances(structures, self.reach).clamp(-reach, reach)
         if (valid := batch.valid) is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
+from shapeloss._utils.tensors import join
 from shapeloss.losses.base import Measured, SegmentationLoss
 from shapeloss.losses.batch import Batch
 from shapeloss.losses.checkpoints import migrate_models
@@ -129,10 +130,7 @@ class ShapeLoss(CompositeLoss):
         """The loss of a batch that has been read."""
         measured = super().evaluate(batch)
         if self.learning and batch.logits.numel():
-            status = inspect_target(self.stack, batch).status
-            found = status[..., None] == torch.arange(len(TargetStatus), device=status.device)
-            found[:, :, 1:, int(TargetStatus.ABSENT)] = False  # the room for further instances
-            self.status_counts.add_(found.sum((0, 2)))
+            self.status_counts.add_(join([_count(s, batch) for s in self.stack.turns(batch)]).T)
             if set(self.groups) <= {"pose", "modes"} and batch.sdm is not None:
                 self._warn_if_never_whole()
         return measured
@@ -209,6 +207,14 @@ class _ByHeads(SegmentationLoss):
 
     def default_spacing(self) -> Spacing | None:
         return self.two_heads.default_spacing()
+
+
+def _count(stack: ModelStack, batch: Batch) -> Tensor:
+    """How many instances have each status, `(4, M)`."""
+    status = inspect_target(stack, batch).status
+    found = status == torch.arange(len(TargetStatus), device=status.device).view(-1, 1, 1, 1)
+    found[int(TargetStatus.ABSENT), :, :, 1:].zero_()  # the room for further instances
+    return found.sum((1, 3))
 
 
 def _term(group: Any, stack: ModelStack, norm: Norm, require_head: bool) -> SegmentationLoss:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.spacing import Spacing
+from shapeloss._utils.tensors import average
 from shapeloss.geometry.pose import pose_difference
-from shapeloss.losses.base import Measured, average
+from shapeloss.losses.base import Measured
 from shapeloss.losses.batch import Batch, TwoHeadedOutput
 from shapeloss.losses.checkpoints import migrate_models
 from shapeloss.losses.feature_terms import Feature, FeatureLoss, Norm
@@ -98,7 +99,7 @@ class ShapeFeatureLoss(FeatureLoss):
             target_sdm: The true ones, negative inside.
             spacing: In place of the constructor's.
         """
-        return average(*self.measure(sdm, target_sdm, spacing=spacing)).sum()
+        return average(*self.measure(sdm, target_sdm, spacing=spacing))[0].sum()
 
     def terms(self, sdm: Tensor, target_sdm: Tensor, *, spacing: Spacing | None = None) -> Tensor:
         """Eq. 5: one term per feature, `(B, 7 + K)`, zero for a skipped sample."""
@@ -122,23 +123,24 @@ class ShapeFeatureLoss(FeatureLoss):
         return batch.checked(values), used
 
     def compute(self, batch: Batch) -> Measured:
+        """As a term of a composite, it compares the second head's maps with the labels'."""
+        return self.without_head(batch) if batch.sdm is None else super().compute(batch)
+
+    def compare(self, stack: ModelStack, batch: Batch) -> tuple[Tensor, Tensor]:
         """The features of each whole organ."""
-        if batch.sdm is None:
-            return self.without_head(batch)
-        target = inspect_target(self.stack, batch)
-        by_model = batch.share(("features", self.stack.key), lambda: self._compare(batch))
+        by_model = batch.share(("features", stack.key), lambda: self._encode(stack, batch))
         rows = [torch.cat([found[feature] for feature in self.features], 1) for found in by_model]
         width = max([row.shape[1] for row in rows])
         padded = [F.pad(row, [0, width - row.shape[1]]) for row in rows]
         differences = torch.stack([row.unflatten(0, (len(batch.logits), -1)) for row in padded], 1)
-        return self.summarize(differences, target.whole)
+        return differences, inspect_target(stack, batch).whole
 
-    def _compare(self, batch: Batch) -> list[dict[Feature, Tensor]]:
-        """Each model has a network of its own, so they take turns."""
-        stack, structures = self.stack, self.stack.structures(batch)
+    def _encode(self, stack: ModelStack, batch: Batch) -> list[dict[Feature, Tensor]]:
+        """Each model has a network of its own, so this loop remains."""
+        structures = stack.structures(batch)
         regions, sizes = inspect_target(stack, batch).regions, [o.size for o in stack.organs]
         target = batch.distances(structures, self.reach)
-        sdm = batch.predicted_distances(structures)
+        sdm = batch.predicted_distances(len(self.stack.model_of))[:, stack.rows]
         sdm = sdm if batch.valid is None else torch.where(batch.valid, sdm, target)
         results = []
         by_model = zip(stack.models, sdm.split(sizes, 1), target.split(sizes, 1), strict=True)

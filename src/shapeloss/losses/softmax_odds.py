@@ -1,9 +1,12 @@
 """Each class's log-odds against all others, at a cost that is linear in the classes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from shapeloss._utils.tensors import slabs
 
 # At most one class has a log-probability above this. For the others, 1 - p loses no precision.
 _DOMINANT = -0.5
@@ -24,27 +27,33 @@ class _OneAgainstRest(torch.autograd.Function):
 
     @staticmethod
     def forward(logits: Tensor) -> Tensor:
-        log_p, dominant, others, log_rest = _split(logits)
-        log_complement = torch.where(dominant, log_rest, others.mul_(-log_rest.exp()).log1p_())
-        return log_p[:, 1:] - log_complement[:, 1:]
+        return _in_slabs(_odds, logits)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
         ctx.save_for_backward(*inputs)
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, by_odds: Tensor) -> Tensor:
-        # The slope of class k's log-odds by logit j is (δ - p_j) / (1 - p_k).
-        slope, dominant, others, log_rest = _split(*ctx.saved_tensors)
-        rest = log_rest.exp()
-        slope[:, :1] = 0
-        slope[:, 1:] = by_odds
-        work = torch.where(dominant, slope, 0.0)
-        by_dominant = work.sum(1, keepdim=True)
-        slope.div_(work.copy_(others).mul_(-rest).add_(1))
-        by_others = slope.sum(1, keepdim=True) - by_dominant
-        slope.addcmul_(others, by_others * rest + by_dominant, value=-1)
-        return slope.addcmul_(work.copy_(dominant), by_others * (1 - rest), value=-1)
+        return _in_slabs(_slope, *ctx.saved_tensors, by_odds)
+
+
+def _odds(logits: Tensor) -> Tensor:
+    log_p, dominant, others, log_rest = _split(logits)
+    log_complement = torch.where(dominant, log_rest, others.mul_(-log_rest.exp()).log1p_())
+    return log_p[:, 1:] - log_complement[:, 1:]
+
+
+def _slope(logits: Tensor, by_odds: Tensor) -> Tensor:
+    """The slope of class k's log-odds by logit j is `(δ - p_j) / (1 - p_k)`."""
+    _, dominant, others, log_rest = _split(logits)
+    by_odds, rest = torch.cat([torch.zeros_like(log_rest), by_odds], 1), log_rest.exp()
+    by_dominant = (by_odds * dominant).sum(1, keepdim=True)
+    own = by_odds.div_(1 - others * rest)
+    by_others = own.sum(1, keepdim=True) - by_dominant
+    own.addcmul_(others, by_others * rest + by_dominant, value=-1)
+    return own.sub_(dominant * (by_others * (1 - rest)))
 
 
 def _split(logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -55,3 +64,8 @@ def _split(logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     highest = others.amax(1, keepdim=True)
     total = others.sub_(highest).exp_().sum(1, keepdim=True)
     return log_p, dominant, others.div_(total), highest + total.log()
+
+
+def _in_slabs(compute: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    parts = [compute(*slab) for slab in slabs(*tensors)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 2)

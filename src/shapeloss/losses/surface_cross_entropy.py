@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
-from shapeloss._utils.tensors import per_channel, softplus
+from shapeloss._utils.tensors import join, per_channel, softplus
 from shapeloss.losses.base import Measured
-from shapeloss.losses.batch import Batch
+from shapeloss.losses.batch import Batch, Structures
 from shapeloss.losses.model_stack import ModelStack
 from shapeloss.losses.structures import Models
 from shapeloss.losses.voxel_terms import VoxelLoss
@@ -81,15 +81,24 @@ class SurfaceCrossEntropyLoss(VoxelLoss):
 
     def compute(self, batch: Batch) -> Measured:
         """Each sample's value for each structure."""
-        structures, valid = self.structures(batch), batch.valid
-        odds, sdm = batch.log_odds(structures), batch.distances(structures, self.reach)
-        reach = per_channel(self.reaches, sdm)
-        sums = surface_cross_entropy(odds, batch.truth(structures), sdm, reach, valid)
-        if self.stack is None:
-            voxels = sdm[0, 0].numel() if valid is None else valid.flatten(2).sum(2).clamp(min=1)
+        stack, valid = self.stack, batch.valid
+        if stack is None:
+            voxels = (
+                batch.logits[0, 0].numel() if valid is None else valid.flatten(2).sum(2).clamp(1)
+            )
+            sums = self._sums(batch, batch.classes, self.reaches)
             return Measured(sums.mean(1, keepdim=True) / voxels, batch.seen)
-        organs = self.stack.per_structure(self.stack.volume) / batch.spacing.prod(1, keepdim=True)
+        reaches = self.reaches.expand_as(stack.model_of)
+        sums = join(
+            [self._sums(batch, s.structures(batch), reaches[s.rows]) for s in stack.turns(batch)]
+        )
+        organs = stack.per_structure(stack.volume) / batch.spacing.prod(1, keepdim=True)
         return Measured(sums / organs, batch.seen)
+
+    def _sums(self, batch: Batch, structures: Structures, reaches: Tensor) -> Tensor:
+        odds, truth = batch.log_odds(structures), batch.truth(structures)
+        sdm = batch.distances(structures, self.reach)
+        return surface_cross_entropy(odds, truth, sdm, per_channel(reaches, sdm), batch.valid)
 
 
 class _SummedCrossEntropy(torch.autograd.Function):

@@ -10,10 +10,10 @@ from torch import Tensor
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.tensors import is_readable, matrix_product
 from shapeloss.geometry.exposure import is_cut
-from shapeloss.geometry.moments import Moments, measure_moments, principal_axes
+from shapeloss.geometry.moments import Moments, measure_moments, quick_axes
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.regions import nearest_instance
-from shapeloss.geometry.sampling import per_sample, sample_distances
+from shapeloss.geometry.sampling import per_sample, sample_points
 from shapeloss.losses.batch import Batch
 from shapeloss.losses.model_stack import ModelStack
 
@@ -129,14 +129,14 @@ def _orient(
 ) -> tuple[Pose, Tensor]:
     """Each model's orientation search at once: the poses, and how much of it each covers."""
     shape, dims = scale.shape, stack.dims
-    axes = principal_axes(moments.covariance).unflatten(0, shape)
+    axes = quick_axes(moments.covariance).unflatten(0, shape)
     centroid, size = moments.centroid.unflatten(0, shape), scale[..., None]
     points = matrix_product(axes * size[..., None], stack.points[:, None]) + centroid[..., None]
     points, size = stack.per_structure(points, 1), stack.per_structure(size, 1)
     steps = spacing[:, None].expand(*sdm.shape[:2], -1).flatten(0, 1)
-    view = sample_distances(sdm.flatten(0, 1)[:, None], steps, points.flatten(0, 1))
+    view = sample_points(sdm.flatten(0, 1)[:, None], steps, points.mT.flatten(2, 3).flatten(0, 1))
     truncation = stack.per_structure(stack.truncation)[:, None, None]
-    depth = truncation - (view.unflatten(0, sdm.shape[:2]) / size).clamp(-truncation, truncation)
+    depth = truncation - (view.view_as(points[:, :, :, 0]) / size).clamp(-truncation, truncation)
 
     templates = stack.templates.to(depth.dtype)
     agreement = torch.einsum("bkip,ktp->bkit", depth, templates)

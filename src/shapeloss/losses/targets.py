@@ -79,11 +79,10 @@ def _read_labels(labels: Tensor, classes: int, ignore_index: int, require: Requi
         return Target(labels.int() if widen else labels, None)
     labels = labels.int() if narrow else labels
     valid = labels != ignore_index
-    if is_readable(labels) and _surely_within(kept := labels * valid, classes - 1):
-        return Target(kept.int() if kept.is_floating_point() else kept, valid)
-    in_range = (labels >= 0) & (labels < classes)
-    require(in_range | ~valid, Problem.LABEL, labels, classes - 1)
-    return Target(torch.where(in_range & valid, labels, 0).int(), valid)
+    kept = labels * valid
+    allowed = (kept.nan_to_num() if kept.is_floating_point() else kept).clamp(0, classes - 1)
+    require(allowed == kept, Problem.LABEL, labels, classes - 1)
+    return Target(allowed.int() if allowed.is_floating_point() else allowed, valid)
 
 
 def _read_probabilities(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shapeloss._utils.checks import Problem, gate
 from shapeloss._utils.module import Module
-from shapeloss._utils.tensors import autocast_off, to_float32
+from shapeloss._utils.tensors import autocast_off, average, to_float32
 
 # Training calls without an optimiser step, far beyond any gradient accumulation.
 _PATIENCE = 100
@@ -97,21 +97,27 @@ class UncertaintyWeighting(Module):
             )
         self.follow(terms)
         with autocast_off(terms.device):
-            sums, counts = (terms * used).reshape(-1, count).sum(0), used.reshape(-1, count).sum(0)
-            means, present = sums / counts.clamp(min=1), counts > 0
+            means, counts = average(terms.reshape(-1, count), used.reshape(-1, count))
             passed = gate(~(means < -self.floor), Problem.NEGATIVE_TERM, means, self._fault)
-            sums, means = sums * passed, means * passed
-            shared_means, anywhere = means.detach(), present
-            if self.training and torch.is_grad_enabled():
-                shared_means, anywhere = self._share(sums.detach(), counts)
-                self._adapt(shared_means, anywhere)
+            return self.calibrate_means(means * passed, counts)
 
-            log_variances = self._log_variances().to(terms)
-            weights = (-log_variances).exp()
-            # The network's gradient comes from this rank's terms; the variances' from all ranks'.
-            local = means * weights.detach() + log_variances.detach() * present
-            shared = (shared_means * weights + log_variances) * anywhere
-            return local + (shared - shared.detach())
+    def calibrate_means(self, means: Tensor, counts: Tensor) -> Tensor:
+        """The same, from the terms' means `(N,)` over `counts` samples. It checks nothing."""
+        shared_means, present = means.detach(), counts > 0
+        anywhere = present
+        if self.training and torch.is_grad_enabled():
+            if self.synchronize and dist.is_available() and dist.is_initialized():
+                shared_means, anywhere = _average_over_ranks(shared_means, counts)
+            self._adapt(shared_means, anywhere)
+
+        log_variances = self._log_variances().to(means)
+        variances = log_variances.exp()
+        # The network's gradient comes from this rank's terms; the variances' from all ranks'.
+        local = torch.addcdiv(log_variances.detach() * present, means, variances.detach())
+        if self.nudge is None:
+            return local
+        shared = (shared_means / variances + log_variances) * anywhere
+        return local + (shared - shared.detach())
 
     def _log_variances(self) -> Tensor:
         free = self.log_variances
@@ -119,24 +125,18 @@ class UncertaintyWeighting(Module):
             free = free + self.nudge.to(free)
         return torch.logaddexp(free.clone(), torch.full_like(free, math.log(self.floor)))
 
-    def _share(self, sums: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        if self.synchronize and dist.is_available() and dist.is_initialized():
-            totals = torch.stack([sums, counts.to(sums.dtype)])
-            dist.all_reduce(totals)
-            sums, counts = totals.unbind()
-        return sums / counts.clamp(min=1), counts > 0
-
     @torch.no_grad()
     def _adapt(self, means: Tensor, present: Tensor) -> None:
         if self.nudge is not None:
             self._absorb(self.nudge)
             return
         # One overflow or one bad batch must not poison the weights for good.
-        share = self.momentum * (present & means.isfinite())
-        self.history.lerp_(torch.ones_like(self.history), share.to(self.history.dtype))
-        rate = (share / self.history).to(self.history.dtype)
-        mean = self.log_variances.exp().lerp(means.to(rate.dtype), rate).clamp(min=1e-30)
-        self.log_variances.copy_(torch.where(share > 0, mean.log(), self.log_variances))
+        usable, history = present & (means < math.inf), self.history
+        history.addcmul_(1 - history, usable, value=self.momentum)
+        mean = self.log_variances.exp().lerp_(means.to(history.dtype), self.momentum / history)
+        self.log_variances.copy_(
+            torch.where(usable, mean.clamp_(min=1e-30).log_(), self.log_variances)
+        )
 
     def _absorb(self, nudge: nn.Parameter) -> None:
         self.log_variances.add_(nudge.to(self.log_variances))
@@ -152,3 +152,10 @@ class UncertaintyWeighting(Module):
                 "criterion's parameters() to the optimiser, or use the 'running' mode.",
                 stacklevel=2,
             )
+
+
+def _average_over_ranks(means: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The means over every rank's samples, and whether any had one."""
+    totals = torch.stack([means * counts, counts.to(means.dtype)])
+    dist.all_reduce(totals)
+    return totals[0] / totals[1].clamp(min=1), totals[1] > 0

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
 from shapeloss.losses.base import SegmentationLoss
-from shapeloss.losses.batch import Batch, Structures
 from shapeloss.losses.model_stack import ModelStack
 from shapeloss.losses.structures import Models
 
@@ -49,7 +48,3 @@ class VoxelLoss(SegmentationLoss):
         if self.stack is None or self.spacing is not None:
             return self.spacing
         return self.stack.fit_spacing()
-
-    def structures(self, batch: Batch) -> Structures:
-        """Those of the models, or else each foreground class."""
-        return batch.classes if self.stack is None else self.stack.structures(batch)
