@@ -22,6 +22,7 @@ nav:
       - shape-models.md
       - shape-feature-loss.md
       - few-labels.md
+      - composing.md
       - frameworks.md
       - nnunet.md
       - conventions.md
@@ -40,6 +41,7 @@ nav:
   - API reference:
       - api/amplified-losses.md
       - api/shape-losses.md
+      - api/composing.md
       - api/shape-models.md
       - api/functional.md
       - api/metrics.md

@@ -19,7 +19,7 @@ def spacing_tuple(spacing: Any, dims: int) -> tuple[float, ...]:
     """Read one spacing on the host, as Python floats. `None` means 1 on every axis."""
     if spacing is None:
         return (1.0,) * dims
-    steps = spacing.tolist() if isinstance(spacing, Tensor | np.ndarray) else spacing
+    steps = spacing.tolist() if isinstance(spacing, (Tensor, np.ndarray)) else spacing
     if not isinstance(steps, Sequence) or len(steps) != dims or not all(map(_is_number, steps)):
         raise ValueError(f"spacing must hold {dims} numbers, one per axis, but is {spacing!r}.")
     for step in steps:
@@ -61,7 +61,7 @@ def finest_step(spacing: Any) -> float | None:
         return 1.0
     if torch.compiler.is_compiling() and hasattr(spacing, "shape"):
         return None
-    if isinstance(spacing, Tensor | np.ndarray):
+    if isinstance(spacing, (Tensor, np.ndarray)):
         on_host = not isinstance(spacing, Tensor) or spacing.is_cpu
         return spacing.min().item() if on_host and 0 not in spacing.shape else None
     if not isinstance(spacing, Sequence):
@@ -75,7 +75,7 @@ def hold_spacing(spacing: Spacing | None) -> Any:
     """Check a constructor's spacing, and keep it as Python floats, which belong to no device."""
     if spacing is None:
         return None
-    rows = spacing.tolist() if isinstance(spacing, np.ndarray | Tensor) else spacing
+    rows = spacing.tolist() if isinstance(spacing, (np.ndarray, Tensor)) else spacing
     if not isinstance(rows, Sequence):
         raise ValueError(f"spacing must hold one number per axis, but is {spacing!r}.")
     if any(np.ndim(row) > 0 for row in rows):
@@ -91,7 +91,7 @@ def _fill(spacing: Any, dims: int, dtype: torch.dtype, device: torch.device) -> 
                 "spacing is a list of tensors, which may run over axes or over samples. Stack it "
                 "to (B, D): torch.stack(spacing, dim=1) if a DataLoader collated it from tuples."
             )
-        if isinstance(spacing[0], Sequence | np.ndarray):
+        if isinstance(spacing[0], (Sequence, np.ndarray)):
             return torch.stack([_fill(row, dims, dtype, device) for row in spacing])
     # Unlike torch.tensor, a fill is no copy from the host, so the device need not wait.
     steps = spacing_tuple(spacing, dims)

@@ -34,9 +34,14 @@ class Moments(NamedTuple):
 
     @property
     def radius(self) -> Tensor:
-        """The radius `(B,)` of the disc or ball with the same volume."""
-        dims = self.centroid.shape[1]
-        return (self.volume / UNIT_BALL[dims]) ** (1 / dims)
+        """`ball_radius`, for code that is never compiled: torch 2.6 cannot trace this property."""
+        return ball_radius(self)
+
+
+def ball_radius(moments: Moments) -> Tensor:
+    """The radius `(B,)` of the disc or ball with the same volume."""
+    dims = moments.centroid.shape[1]
+    return (moments.volume / UNIT_BALL[dims]) ** (1 / dims)
 
 
 def measure_moments(occupancy: Tensor, spacing: Tensor) -> Moments:

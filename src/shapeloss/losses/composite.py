@@ -128,15 +128,15 @@ class CompositeLoss(SegmentationLoss):
                 "Coarse outputs get a CompositeLoss's base alone, but this one has none. "
                 "Pass one, such as base=DiceCrossEntropyLoss()."
             )
-        batch = self.read(logits, labels)
+        batch = self.read(logits, labels, self.spacing or (1.0,) * (logits.ndim - 2))
         return batch.checked(self._evaluate_base(batch, max(len(logits), 1)))
 
     def default_spacing(self) -> Spacing | None:
         """The constructor's spacing, or else that of the shape models' fit."""
-        if self.spacing is not None:
-            return self.spacing
-        spacings = [part.default_spacing() for part in self._parts]
-        return next((spacing for spacing in spacings if spacing is not None), None)
+        spacing = self.spacing
+        for part in self._parts:
+            spacing = spacing or part.default_spacing()
+        return spacing
 
     @property
     def terms(self) -> dict[str, Tensor]:

@@ -32,7 +32,7 @@ class HausdorffLoss(SegmentationLoss):
     with the square of `spacing`, so give it a small weight beside Dice + CE, or calibrate it.
 
     Args:
-        alpha: How much more a far error counts. The paper found 2 best.
+        alpha: How much more a far error counts. 2 is usual.
         spacing: `(D,)` or `(B, D)`. By default 1.
         ignore_index: The label of voxels to leave out. For distances they count as background.
         sigmoid: Whether each channel is a region of its own, which may overlap the others.

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import is_readable
+from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.sampling import nearest_cells, per_sample
 from shapeloss.losses.batch import Batch
 from shapeloss.losses.feature_terms import FeatureLoss, Norm
@@ -90,7 +91,7 @@ class LinearModeLoss(FeatureLoss):
     ) -> Tensor:
         shape = target.status.shape
         grid = stack.grid[:, None].expand(*shape, -1).flatten(0, 2)
-        pose = target.pose._replace(scale=step.flatten())
+        pose = Pose(target.pose.rotation, target.pose.translation, step.flatten())
         cells = nearest_cells(size, target.spacing, pose, grid).unflatten(0, shape)
         if target.regions is None:
             return cells[:, :, 0]

@@ -16,7 +16,7 @@ from shapeloss.geometry.sampling import centred_positions
 from shapeloss.losses.base import SegmentationLoss
 from shapeloss.losses.batch import Batch, Structures
 from shapeloss.losses.checkpoints import ModelSignature, fingerprint
-from shapeloss.losses.structures import Models, read_organs, unite
+from shapeloss.losses.structures import Models, Organ, read_organs, unite
 from shapeloss.shape_model.inputs import in_right_units, spacing_or_default
 from shapeloss.shape_model.model import ShapeModel
 
@@ -63,7 +63,7 @@ class ModelStack(Module):
 
     def __init__(self, models: Models) -> None:
         super().__init__()
-        self.organs = [o._replace(model=_private_copy(o.model)) for o in read_organs(models)]
+        self.organs = [Organ(_private_copy(o.model), o.named) for o in read_organs(models)]
         own = [organ.model for organ in self.organs]
         self.dims, self.rows = own[0].frame.dims, slice(None)
         self.key = str(hash(tuple((*fingerprint(o.model), o.named or 0) for o in self.organs)))

@@ -1,7 +1,8 @@
 """The `model` argument that the shape losses share, and which classes each model describes."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +14,8 @@ Models: TypeAlias = ShapeModel | Mapping[Any, ShapeModel]
 """One model, or `{label or tuple of labels: model}`."""
 
 
-class Organ(NamedTuple):
+@dataclass(frozen=True)
+class Organ:
     """A model, and the labels of its structures if the caller named them."""
 
     model: ShapeModel

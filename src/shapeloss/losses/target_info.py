@@ -10,7 +10,7 @@ from torch import Tensor
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.tensors import is_readable, matrix_product
 from shapeloss.geometry.exposure import is_cut
-from shapeloss.geometry.moments import Moments, measure_moments, quick_axes
+from shapeloss.geometry.moments import Moments, ball_radius, measure_moments, quick_axes
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.regions import nearest_instance
 from shapeloss.geometry.sampling import per_sample, sample_points
@@ -41,6 +41,7 @@ class TargetInfo(NamedTuple):
 
     Attributes:
         status: Each one's `TargetStatus`, `(B, M, I)`.
+        whole: Whether `(B, M, I)` that is `WHOLE`.
         sizeable: Whether `(B, M, I)` enough of it is in view to have a pose.
         moments: Of the `N` masks.
         pose: The `N` poses that the moments give, each in the flip that fits its model best.
@@ -49,16 +50,12 @@ class TargetInfo(NamedTuple):
     """
 
     status: Tensor
+    whole: Tensor
     sizeable: Tensor
     moments: Moments
     pose: Pose
     spacing: Tensor
     regions: Tensor | None
-
-    @property
-    def whole(self) -> Tensor:
-        """Booleans `(B, M, I)`."""
-        return self.status == int(TargetStatus.WHOLE)
 
 
 def inspect_target(stack: ModelStack, batch: Batch) -> TargetInfo:
@@ -82,7 +79,7 @@ def _inspect(stack: ModelStack, batch: Batch) -> TargetInfo:
     shape = (*inside.shape[:2], 1 if regions is None else regions.shape[2])
     spacing = batch.spacing[:, None, None].expand(*shape, -1).flatten(0, 2)
     moments = measure_moments(by_instance(truth, regions), spacing)
-    scale = moments.radius.view(shape) / stack.radius[:, None]
+    scale = ball_radius(moments).view(shape) / stack.radius[:, None]
     pose, overlap = _orient(stack, sdm, batch.spacing, moments, scale)
 
     masks, contact, outside = by_instance(inside, regions), None, ~inside
@@ -102,7 +99,8 @@ def _inspect(stack: ModelStack, batch: Batch) -> TargetInfo:
 
     status = torch.where(alike & ordinary, int(TargetStatus.WHOLE), int(TargetStatus.MISFIT))
     status.masked_fill_(cut, int(TargetStatus.CUT)).masked_fill_(~present, int(TargetStatus.ABSENT))
-    return TargetInfo(status, present & (small < _SIZE_TOLERANCE), moments, pose, spacing, regions)
+    whole, sizeable = status == int(TargetStatus.WHOLE), present & (small < _SIZE_TOLERANCE)
+    return TargetInfo(status, whole, sizeable, moments, pose, spacing, regions)
 
 
 def _find_regions(

@@ -88,7 +88,7 @@ class DeepSupervision(Module):
         return total
 
     def _split(self, logits: Any, target: Tensor) -> list[Any]:
-        if isinstance(logits, list | tuple) and logits:
+        if isinstance(logits, (list, tuple)) and logits:
             return list(logits)
         if not isinstance(logits, Tensor):
             raise TypeError(

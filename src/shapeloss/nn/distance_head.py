@@ -105,7 +105,7 @@ class _Tap:
 
 
 def _finest(logits: Any) -> Tensor:
-    if isinstance(logits, list | tuple):
+    if isinstance(logits, (list, tuple)):
         logits = logits[0]
     if not isinstance(logits, Tensor):
         raise TypeError(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shapeloss.geometry.moments import Moments, measure_moments, rotation_between
+from shapeloss.geometry.moments import Moments, ball_radius, measure_moments, rotation_between
 from shapeloss.geometry.pose import Pose, pose_from_parameters
 from shapeloss.geometry.rotation import rotation_matrix
 from shapeloss.shape_model.frame import Frame
@@ -104,7 +104,7 @@ class SpatialTransformer(nn.Module):
         else:
             change = rotation_between(like.moments.covariance, moments.covariance)
             rotation, overlap = rotation_matrix(change) @ like.rotation, like.overlap
-        pose = Pose(rotation, moments.centroid, moments.radius / self.frame.radius)
+        pose = Pose(rotation, moments.centroid, ball_radius(moments) / self.frame.radius)
         if self.network is not None:
             union = sdm if sdm.shape[1] == 1 else sdm.amin(1, keepdim=True)
             for _ in range(_NETWORK_PASSES):

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from shapeloss.geometry.moments import Moments, principal_axes
+from shapeloss.geometry.moments import Moments, ball_radius, principal_axes
 from shapeloss.geometry.pose import Pose, rotated_by
 from shapeloss.geometry.rotation import count_angles, rotation_matrix
 from shapeloss.shape_model.frame import Frame
@@ -51,7 +51,7 @@ class OrientationSearch(nn.Module):
         `sdm` is the union's map `(B, 1, *S)`, or one map for each structure, which is surer.
         """
         axes = principal_axes(moments.covariance)
-        upright = Pose(axes, moments.centroid, moments.radius / self.frame.radius)
+        upright = Pose(axes, moments.centroid, ball_radius(moments) / self.frame.radius)
         view = self.frame.align(sdm, spacing, upright, self.frame.coarse_grid).flatten(2)
         templates = self.templates if sdm.shape[1] == 1 else self.part_templates
         assert templates is not None
