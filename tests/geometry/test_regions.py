@@ -21,8 +21,20 @@ def test_each_organ_lies_in_a_region_of_its_own_and_a_speck_in_none(dims, seed, 
     pieces, found = ndimage.label(mask[0, 0])
     assert found == count
     mask[(..., *[slice(SHAPE[dims][1] // 8)] * dims)] = True
-    ranks = nearest_instance(mask.to(device), torch.tensor([SPACING[dims]], device=device), 4)
+    ranks = nearest_instance(
+        mask.float().to(device), torch.tensor([SPACING[dims]], device=device), 4
+    )
     ranks = F.interpolate(ranks, mask.shape[2:], mode="nearest-exact")[0, 0].cpu().numpy()
     owners = [np.unique(ranks[pieces == piece]).tolist() for piece in range(1, count + 1)]
     assert sorted(owners) == [[rank] for rank in range(count)]
     assert ranks.max() == count - 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_thin_wall_or_a_winding_vessel_is_one_organ(dims, seed, device):
+    rng, side = np.random.default_rng(seed), {2: 256, 3: 96}[dims]
+    angles = rng.uniform(0, 7) + np.linspace(0, rng.uniform(4, 7), 2000)
+    curve = np.stack([np.cos(angles), np.sin(angles), np.sin(1.5 * angles) * (dims - 2)])[:dims]
+    mask = torch.zeros(1, 1, *[side] * dims, device=device)
+    mask[0, 0, *torch.tensor(side * (0.5 + rng.uniform(0.1, 0.48) * curve)).long()] = 1
+    assert not nearest_instance(mask, torch.ones(1, dims, device=device), 2).any()

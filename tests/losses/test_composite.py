@@ -206,3 +206,45 @@ def test_what_cannot_be_summed_or_supervised_deeply_is_named(batch):
             sl.CompositeLoss({"a": term(reduction="none")})(*batch)
     with pytest.raises(ValueError, match="base="):
         sl.DeepSupervision(sl.CompositeLoss({"a": F.cross_entropy}))([batch[0]] * 2, batch[1])
+
+
+@pytest.mark.parametrize("by_call", [False, True])
+def test_coarse_outputs_have_their_own_spacing(batch, by_call):
+    (logits, labels), given = batch, {"spacing": (2, 3)}
+    coarse = logits[..., ::2, ::4], labels[..., ::2, ::4]
+    criterion = sl.DeepSupervision(sl.BoundaryLoss(**({} if by_call else given)), [0, 1])
+    value = criterion([logits, coarse[0]], [labels, coarse[1]], **(given if by_call else {}))
+    torch.testing.assert_close(value, sl.BoundaryLoss(spacing=(4, 12))(*coarse))
+
+
+def test_a_shape_loss_as_the_base_advances_once_and_logs_plainly(model_2d, batch):
+    inner, totals = sl.ShapeLoss(model_2d, ramp_steps=5), []
+    outer = sl.CompositeLoss({"boundary": sl.BoundaryLoss()}, base=inner)
+    for _ in range(2):
+        sl.DeepSupervision(outer)([batch[0], batch[0][..., ::2, ::2]], batch[1])
+        totals.append(outer.terms["total"])
+    assert (inner.steps, inner.coverage()["whole"]) == (2, 1)
+    assert totals[0] == totals[1] == inner.terms["total"] + outer.terms["boundary"]
+    with pytest.raises(ValueError, match="only once"):
+        sl.CompositeLoss({"shape": inner}, calibration="running")
+
+
+def test_a_base_keeps_its_own_forward_and_its_own_ignore_index(model_2d, batch):
+    class Tenfold(sl.DiceCrossEntropyLoss):
+        def forward(self, logits, target):
+            return 10 * super().forward(logits, target)
+
+    for base in (Tenfold(), sl.AmplifiedCrossEntropyLoss(ignore_index=0)):
+        criterion = sl.ShapeLoss(model_2d, base=base)
+        criterion(*batch)
+        assert criterion.terms["base"] == base(*batch)
+        assert criterion.coverage()["whole"] == 1
+
+
+def test_values_that_do_not_match_the_names_are_refused(batch):
+    class Flat(sl.SegmentationLoss):
+        def compute(self, batch):
+            return sl.Measured(batch.logits.flatten(1).mean(1))
+
+    with pytest.raises(ValueError, match=r"Flat.compute must give.*\(2, 1\)"):
+        Flat()(*batch)

@@ -96,11 +96,12 @@ def test_one_map_without_a_model_is_of_the_whole_foreground(device):
 
 
 @pytest.mark.parametrize("term", [sl.BoundaryLoss, sl.HausdorffLoss, sl.SurfaceCrossEntropyLoss])
-def test_derivatives(term, kind):
+@pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
+def test_derivatives(term, kind, check):
     case = Case(2, kind, True, "cpu")
     criterion = term(spacing=case.spacing, sigmoid=case.sigmoid)
     logits = case.logits.double().requires_grad_()
-    assert torch.autograd.gradcheck(lambda x: criterion(x, case.target), logits, fast_mode=True)
+    assert check(lambda x: 1e3 * criterion(x, case.target), logits, fast_mode=True)
 
 
 def test_the_boundary_loss_pulls_as_monais_does_up_to_the_half_voxel(device):
@@ -270,3 +271,26 @@ def test_each_of_two_kidneys_is_judged_as_if_alone(model, dims, heads, device):
         results.append([criterion.terms[n].item() for n in sl.ShapeFeatureLoss(model).names])
     assert min(results[0]) > 0
     np.testing.assert_allclose(*results, atol=0.02, rtol=0.03)
+
+
+@pytest.mark.parametrize("loss", [sl.BoundaryLoss, sl.HausdorffLoss])
+def test_an_empty_volume_of_one_slice_costs_what_the_slice_does(loss, device):
+    logits, labels = torch.randn(1, 2, 9, 9, device=device), torch.zeros(1, 9, 9, device=device)
+    torch.testing.assert_close(loss()(logits[:, :, None], labels[:, None]), loss()(logits, labels))
+
+
+def test_a_model_of_a_pair_as_one_shape_stays_whole_at_any_zoom(device):
+    pairs = torch.cat([kidney_masks(2, range(8), max_angle=5, max_shift=2)] * 2, 3)
+    options = {"instances": 1, "pose": "moments", "modes": 2, "cells": 900, "progress": False}
+    criterion = sl.ShapeLoss(sl.fit_shape_model(pairs, spacing=SPACING[2], **options))
+    criterion(pairs.float().to(device), pairs.to(device), spacing=np.multiply(SPACING[2], 1.4))
+    assert criterion.coverage()["whole"] == 1
+
+
+@pytest.mark.parametrize("keys", [(2, 1), (6, (1, 2))])
+def test_maps_belong_to_the_models_by_position(model_2d, keys, device):
+    target, sdm = (distances(kidney_masks(2, s, device)) for s in ([100, 101], [102, 103]))
+    alone = sl.ShapeFeatureLoss(model_2d).terms(sdm, target)
+    together = sl.ShapeFeatureLoss(dict.fromkeys(keys, model_2d))
+    found = together.terms(sdm.transpose(0, 1), target.transpose(0, 1))
+    torch.testing.assert_close(found.view_as(alone), alone, atol=1e-3, rtol=1e-3)

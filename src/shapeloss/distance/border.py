@@ -17,7 +17,9 @@ def with_border_as_surface(sdm: Tensor, spacing: Tensor) -> Tensor:
         return sdm
     gaps = []
     for axis, size in enumerate(sdm.shape[2:]):
+        if size == 1 < max(sdm.shape[2:]):  # one slice of a volume
+            continue
         gap = (size / 2 - centred_positions(size, sdm).abs()).view(-1, *[1] * (sdm.ndim - 3 - axis))
         gaps.append(gap * per_sample(spacing[:, axis], sdm))
-    shape = (*flat.shape, *[1] * len(gaps))
+    shape = (*flat.shape, *[1] * (sdm.ndim - 2))
     return torch.where(flat.view(shape), reduce(torch.minimum, gaps).copysign(sdm), sdm)

@@ -1,6 +1,7 @@
 """What every segmentation loss and every term of a composite has in common."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -57,6 +58,11 @@ class SegmentationLoss(Module):
     names: tuple[str, ...] = ("{}",)
     reach = 0.0
     spatial_dims: int | None = None
+    _own_forward = True
+
+    def __init_subclass__(cls) -> None:
+        if changed := {"forward", "compute", "evaluate"} & vars(cls).keys():
+            cls._own_forward = changed != {"forward"}
 
     def __init__(
         self, *, spacing: Spacing | None = None, ignore_index: int = -100, sigmoid: bool = False
@@ -75,10 +81,27 @@ class SegmentationLoss(Module):
             spacing: In place of the constructor's.
         """
         batch = self.read(logits, labels, spacing)
-        values, used = self.evaluate(batch)
-        if values.ndim:
-            values = self.combine(average(*Measured(values, used).spread(len(values)))[0])
-        return batch.checked(values)
+        return batch.checked(self.total(batch))
+
+    def coarse(
+        self, logits: Tensor, labels: Tensor, zoom: Sequence[float], spacing: Spacing | None = None
+    ) -> Tensor:
+        """For `DeepSupervision`: the loss of an output whose voxels are `zoom` times as large."""
+        if not shares_batch(self):
+            return self(logits, labels)
+        batch = self.read(logits, labels, spacing, zoom)
+        return batch.checked(self.coarse_total(batch))
+
+    def total(self, batch: Batch) -> Tensor:
+        """The loss of a batch that has been read."""
+        measured = self.evaluate(batch)
+        if measured.values.ndim == 0:
+            return measured.values
+        return self.combine(average(*measured.spread(len(measured.values)))[0])
+
+    def coarse_total(self, batch: Batch) -> Tensor:
+        """The same of a coarse output. A loss with state must not advance it here."""
+        return self.total(batch)
 
     def compute(self, batch: Batch) -> Measured:
         """The term's values on a batch that is not empty. Autocast is off."""
@@ -89,7 +112,11 @@ class SegmentationLoss(Module):
         return values.mean()
 
     def read(
-        self, output: Tensor | TwoHeadedOutput, labels: Tensor, spacing: Spacing | None = None
+        self,
+        output: Tensor | TwoHeadedOutput,
+        labels: Tensor,
+        spacing: Spacing | None = None,
+        zoom: Sequence[float] | None = None,
     ) -> Batch:
         """Check a call's input, and follow it to its device."""
         logits = output.logits if isinstance(output, TwoHeadedOutput) else output
@@ -107,6 +134,7 @@ class SegmentationLoss(Module):
             ignore_index=self.ignore_index,
             sigmoid=self.sigmoid,
             reach=self.reach,
+            zoom=zoom,
             record=self._fault,
         )
 
@@ -120,7 +148,14 @@ class SegmentationLoss(Module):
             zero = batch.logits.sum() + (0 if batch.sdm is None else batch.sdm.sum())
             return Measured(zero.expand(1, len(self.names)), self.idle(batch).used)
         with autocast_off(batch.logits.device):
-            return self.compute(batch)
+            measured = self.compute(batch)
+        shape, rows, count = measured.values.shape, len(batch.logits), len(self.names)
+        if len(shape) and shape not in ((rows, count), (1, count)):
+            raise ValueError(
+                f"{type(self).__name__}.compute must give a scalar, or a value for each sample and "
+                f"each of its names, {(rows, count)}, but gave the shape {tuple(shape)}."
+            )
+        return measured
 
     def idle(self, batch: Batch) -> Measured:
         """Zeros that do not count."""
@@ -140,6 +175,11 @@ class SegmentationLoss(Module):
     def learning(self) -> bool:
         """Whether this call trains. Only then does any state move."""
         return self.training and torch.is_grad_enabled()
+
+
+def shares_batch(loss: Any) -> TypeGuard[SegmentationLoss]:
+    """Whether `evaluate` gives what a call would: not so if a subclass changed only `forward`."""
+    return isinstance(loss, SegmentationLoss) and loss._own_forward
 
 
 def advance_ramp(steps: Tensor, length: int, learning: bool) -> Tensor | float:

@@ -1,7 +1,7 @@
 """One call's input: checked once, and with whatever its terms compute alike."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -57,6 +57,7 @@ class Batch:
         ignore_index: int = -100,
         sigmoid: bool = False,
         reach: float = 0.0,
+        zoom: Sequence[float] | None = None,
         record: Tensor | None = None,
     ) -> None:
         passed, sdm = output if isinstance(output, TwoHeadedOutput) else (output, None)
@@ -64,7 +65,8 @@ class Batch:
         self.sdm = None if sdm is None else to_float32(sdm).to(self.logits.dtype)
         channels = self.logits.shape[1]
         self.sigmoid = sigmoid or channels == 1
-        self.classes = tuple((label,) for label in range(1, channels + self.sigmoid))
+        self.classes: Structures = tuple((label,) for label in range(1, channels + self.sigmoid))
+        self.by_position, self._zoom = False, zoom
         self._spacing, self._reach, self._record = spacing, reach, record
         self._shared: dict[Hashable, Any] = {}
         self._passed: Tensor | None = None
@@ -92,15 +94,27 @@ class Batch:
             ("probabilities", structures), lambda: self.mask(self.log_odds(structures).sigmoid())
         )
 
+    def membership(self, structures: Structures) -> Tensor:
+        """The target `(B, K, *S)`: booleans, or floats if it was given as probabilities."""
+        values = self.target.values
+        if values.is_floating_point():
+            by_class = values if self.sigmoid else values[:, 1:]
+            unite: Any = torch.amax if self.sigmoid else torch.sum
+        else:
+            by_class, unite = self.share("one_hot", self._one_hot), torch.any
+        return self.share(
+            ("membership", structures), lambda: self._gather("target", by_class, structures, unite)
+        )
+
     def truth(self, structures: Structures) -> Tensor:
         """The target `(B, K, *S)` as floats from 0 to 1; 0 where it is ignored."""
         return self.share(
-            ("truth", structures), lambda: self._membership(structures).to(self.logits.dtype)
+            ("truth", structures), lambda: self.membership(structures).to(self.logits.dtype)
         )
 
     def inside(self, structures: Structures) -> Tensor:
         """The target as booleans `(B, K, *S)`."""
-        member = self._membership(structures)
+        member = self.membership(structures)
         return member > 0.5 if member.is_floating_point() else member
 
     def errors(self, structures: Structures) -> Tensor:
@@ -124,8 +138,8 @@ class Batch:
         return sdm.to(self.logits.dtype)
 
     def take_distances(self, sdm: Tensor) -> None:
-        """Use `sdm` as the target's map of each class, in place of computing one."""
-        self._reach = math.inf
+        """Use `sdm` as the target's maps: one for each structure, whatever its labels are."""
+        self._reach, self.by_position = math.inf, True
         self._shared["maps", math.inf] = {c: sdm[:, c[0] - 1 : c[0]] for c in self.classes}
 
     def predicted_distances(self, count: int) -> Tensor:
@@ -171,7 +185,7 @@ class Batch:
         steps = read_spacing(self._spacing, self.logits, self._record)
         if hasattr(self._spacing, "shape") and not is_readable(steps):
             self._note(0 * steps.sum() + 1)
-        return steps
+        return steps if self._zoom is None else steps * read_spacing(self._zoom, self.logits)
 
     def _distances(self, structures: Structures, reach: float) -> Tensor:
         """Terms may group the structures differently, and still each map is made once."""
@@ -193,17 +207,6 @@ class Batch:
         if len(structures) == 1:
             return log_odds(self.logits, structures[0])
         return join([self.log_odds((labels,)) for labels in structures])
-
-    def _membership(self, structures: Structures) -> Tensor:
-        values = self.target.values
-        if values.is_floating_point():
-            by_class = values if self.sigmoid else values[:, 1:]
-            unite: Any = torch.amax if self.sigmoid else torch.sum
-        else:
-            by_class, unite = self.share("one_hot", self._one_hot), torch.any
-        return self.share(
-            ("membership", structures), lambda: self._gather("target", by_class, structures, unite)
-        )
 
     def _one_hot(self) -> Tensor:
         labels = self.target.values

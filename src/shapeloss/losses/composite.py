@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from itertools import accumulate
+from typing import Any, Literal, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.spacing import Spacing, hold_spacing
 from shapeloss._utils.tensors import autocast_off, average, to_float32
-from shapeloss.losses.base import Measured, SegmentationLoss, advance_ramp
+from shapeloss.losses.base import Measured, SegmentationLoss, advance_ramp, shares_batch
 from shapeloss.losses.batch import Batch, TwoHeadedOutput
 from shapeloss.losses.checkpoints import Signature
 from shapeloss.losses.uncertainty import UncertaintyWeighting
@@ -48,6 +49,7 @@ class CompositeLoss(SegmentationLoss):
         {'total': tensor(1.1265), 'dice': tensor(1.0265), 'small': tensor(1.)}
     """
 
+    weighting: UncertaintyWeighting | None
     steps: Tensor
     _importance: Tensor
     _latest: Tensor
@@ -69,19 +71,29 @@ class CompositeLoss(SegmentationLoss):
         own = [loss for loss in (base, *terms.values()) if isinstance(loss, SegmentationLoss)]
         super().__init__(
             spacing=_agree("spacing", hold_spacing(spacing), None, own),
-            ignore_index=_agree("ignore_index", ignore_index, -100, own),
+            ignore_index=_agree(
+                "ignore_index", ignore_index, -100, [t for t in own if t is not base]
+            ),
             sigmoid=_agree("sigmoid", sigmoid, False, own),
         )
         self.spatial_dims = _agree("spatial_dims", None, None, own)
         self.reach = max((loss.reach for loss in own), default=0.0)
         self.groups, self.ramp_steps = tuple(terms), ramp_steps
-        self._parts = [t if isinstance(t, SegmentationLoss) else _Plain(t) for t in terms.values()]
+        self._parts = [self._as_term(term) for term in terms.values()]
+        self._bases = [] if base is None else [self._as_term(base)]
         self.names = _name_values(self.groups, self._parts)
 
         norms = [getattr(part, "norm", None) for part in self._parts]
         self.signature = calibration and Signature(terms=self.names, norms=norms)
         self.base, self.parts = base, nn.ModuleList(self._parts)
         count = len(self.names)
+        starts = accumulate((len(_columns(part)) for part in self._parts), initial=2)
+        columns = [*zip([1], self._bases, strict=False), *zip(starts, self._parts, strict=False)]
+        self._nested = [(n, loss) for n, loss in columns if isinstance(loss, CompositeLoss)]
+        if calibration and any(n > 1 and inner.weighting for n, inner in self._nested):
+            raise ValueError(
+                "A term is calibrated already. Make it the base, or calibrate only once."
+            )
         self.weighting = calibration and UncertaintyWeighting(count, mode=calibration)
         importance = [
             weights.get(group, 1.0) * _shares(part)
@@ -107,7 +119,7 @@ class CompositeLoss(SegmentationLoss):
         """The loss of a batch that has been read."""
         rows = max(len(batch.logits), 1)
         measured = [part.evaluate(batch).spread(rows) for part in self._parts]
-        base = self._evaluate_base(batch, rows)
+        base = batch.logits.new_zeros(()) if self.base is None else self._bases[0].total(batch)
         with autocast_off(batch.logits.device):
             values, used = (torch.cat(columns, 1) for columns in zip(*measured, strict=True))
             means, counts = average(values, used)
@@ -116,25 +128,23 @@ class CompositeLoss(SegmentationLoss):
             means, base = batch.checked(means), batch.checked(base)
             calibrated = self.weighting.calibrate_means(means, counts) if self.weighting else means
             with torch.no_grad():
-                total = base + (means * self._importance).sum()
-                self._latest.copy_(torch.cat([total[None], base[None], means]))
+                self._log(base, means)
             ramp = advance_ramp(self.steps, self.ramp_steps, self.learning)
             return Measured(base + ramp * (calibrated * self._importance).sum())
 
-    def coarse(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The loss of a coarser output, for `DeepSupervision`: the base alone."""
+    def coarse_total(self, batch: Batch) -> Tensor:
+        """Coarse outputs get the base alone."""
         if self.base is None:
             raise ValueError(
                 "Coarse outputs get a CompositeLoss's base alone, but this one has none. "
                 "Pass one, such as base=DiceCrossEntropyLoss()."
             )
-        batch = self.read(logits, labels, self.spacing or (1.0,) * (logits.ndim - 2))
-        return batch.checked(self._evaluate_base(batch, max(len(logits), 1)))
+        return self._bases[0].coarse_total(batch)
 
     def default_spacing(self) -> Spacing | None:
         """The constructor's spacing, or else that of the shape models' fit."""
         spacing = self.spacing
-        for part in self._parts:
+        for part in self._parts + self._bases:
             spacing = spacing or part.default_spacing()
         return spacing
 
@@ -169,19 +179,20 @@ class CompositeLoss(SegmentationLoss):
                 module.verify(state_dict, f"{prefix}{name}.")
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
+    def _as_term(self, loss: Loss) -> SegmentationLoss:
+        """A base may ignore another label than the terms do. It then reads the target itself."""
+        shared = shares_batch(loss) and loss.ignore_index in (-100, self.ignore_index)
+        return cast(SegmentationLoss, loss) if shared else _Plain(loss)
+
+    def _log(self, base: Tensor, means: Tensor) -> None:
+        self._latest[1:].copy_(torch.cat([base[None], means]))
+        for column, inner in self._nested:  # their own ramp and calibration stay out too
+            self._latest[column].copy_(inner._latest[0])
+        self._latest[0].copy_(self._latest[1] + (self._latest[2:] * self._importance).sum())
+
     def _totals(self) -> dict[str, Tensor]:
         total, base = self._latest[:2].clone()
         return {"total": total} if self.base is None else {"total": total, "base": base}
-
-    def _evaluate_base(self, batch: Batch, rows: int) -> Tensor:
-        if self.base is None:
-            return batch.logits.new_zeros(())
-        if not isinstance(self.base, SegmentationLoss):
-            return _call(self.base, batch)
-        measured = self.base.evaluate(batch)
-        if measured.values.ndim == 0:
-            return measured.values
-        return self.base.combine(average(*measured.spread(rows))[0])
 
 
 class _Plain(SegmentationLoss):
@@ -192,17 +203,13 @@ class _Plain(SegmentationLoss):
         self.loss = loss
 
     def evaluate(self, batch: Batch) -> Measured:
-        return Measured(_call(self.loss, batch))
-
-
-def _call(loss: Loss, batch: Batch) -> Tensor:
-    value = loss(*batch.passed)
-    if value.numel() != 1:
-        raise ValueError(
-            f"A base or a term must return a scalar, but one gave the shape {tuple(value.shape)}. "
-            "Build it with reduction='mean'."
-        )
-    return to_float32(value).reshape(())
+        value = self.loss(*batch.passed)
+        if value.numel() != 1:
+            raise ValueError(
+                f"A base or a term must return a scalar, but one gave the shape "
+                f"{tuple(value.shape)}. Build it with reduction='mean'."
+            )
+        return Measured(to_float32(value).reshape(()))
 
 
 def _columns(part: SegmentationLoss) -> tuple[str, ...]:

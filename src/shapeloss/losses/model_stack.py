@@ -1,6 +1,7 @@
 """A loss's shape models, stacked so that one operation serves them all."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,14 @@ from shapeloss._utils.checks import Problem
 from shapeloss._utils.module import Module
 from shapeloss._utils.spacing import Spacing, hold_spacing, spacing_tuple
 from shapeloss._utils.tensors import CACHED_VALUES, is_readable
+from shapeloss.geometry.components import count_topology
 from shapeloss.geometry.sampling import centred_positions
 from shapeloss.losses.base import SegmentationLoss
 from shapeloss.losses.batch import Batch, Structures
 from shapeloss.losses.checkpoints import ModelSignature, fingerprint
 from shapeloss.losses.structures import Models, Organ, read_organs, unite
 from shapeloss.shape_model.inputs import in_right_units, spacing_or_default
+from shapeloss.shape_model.limits import NEGLIGIBLE_SHARE
 from shapeloss.shape_model.model import ShapeModel
 
 
@@ -31,7 +34,7 @@ class ModelStack(Module):
         rows: Where its structures lie in the stack that it is one of the `turns` of.
         radius, step, truncation, reach, volume: Of each model's frame, `(M,)`.
         smallest_scale, largest_scale, least_overlap: Of each model's limits, `(M,)`.
-        instances: How many of each organ an image usually has, `(M,)`.
+        most_for_one: The typical volumes above which a mask's pieces are several organs, `(M,)`.
         model_of: The model of each structure, `(K,)`.
         grid: The shape of each frame, `(M, D)`.
         origin: Each frame's fixed place `(M, D)`, for a model that is not `posed` `(M,)`.
@@ -50,7 +53,7 @@ class ModelStack(Module):
     smallest_scale: Tensor
     largest_scale: Tensor
     least_overlap: Tensor
-    instances: Tensor
+    most_for_one: Tensor
     model_of: Tensor
     grid: Tensor
     origin: Tensor
@@ -65,7 +68,7 @@ class ModelStack(Module):
         super().__init__()
         self.organs = [Organ(_private_copy(o.model), o.named) for o in read_organs(models)]
         own = [organ.model for organ in self.organs]
-        self.dims, self.rows = own[0].frame.dims, slice(None)
+        self.dims, self.rows = own[0].frame.dims, slice(0, None)
         self.key = str(hash(tuple((*fingerprint(o.model), o.named or 0) for o in self.organs)))
         with torch.inference_mode(False):
             for name, tensor in (self._describe(own) | _search_tables(own)).items():
@@ -100,13 +103,11 @@ class ModelStack(Module):
 
     def structures(self, batch: Batch) -> Structures:
         """The classes of all `K` structures."""
-        self._require_units(batch)
-        return tuple(labels for organ in self.organs for labels in organ.structures(batch))
+        return tuple(labels for own in self._by_model(batch) for labels in own)
 
     def wholes(self, batch: Batch) -> Structures:
         """The classes of each model's structures together, which give its pose."""
-        self._require_units(batch)
-        return tuple(unite(organ.structures(batch)) for organ in self.organs)
+        return tuple(unite(own) for own in self._by_model(batch))
 
     def per_structure(self, values: Tensor, dim: int = 0) -> Tensor:
         """Repeat each model's entry along `dim` for each of its structures."""
@@ -127,6 +128,16 @@ class ModelStack(Module):
         if not all([_same_spacing(first, other) for other in others]):
             raise ValueError("The models were fitted at different spacings, so pass spacing=.")
         return first
+
+    def _by_model(self, batch: Batch) -> list[Structures]:
+        self._require_units(batch)
+        if not batch.by_position:
+            return [organ.structures(batch) for organ in self.organs]
+        structures, start = [], self.rows.start
+        for organ in self.organs:
+            structures.append(batch.classes[start : start + organ.size])
+            start += organ.size
+        return structures
 
     def _select(self, start: int, stop: int) -> "ModelStack":
         """Some of the models, in views of this stack's tensors."""
@@ -151,7 +162,7 @@ class ModelStack(Module):
     def _describe(self, models: list[ShapeModel]) -> dict[str, Tensor]:
         columns: dict[str, list[Any]] = {
             "reach": [model.reach for model in models],
-            "instances": [model.instances for model in models],
+            "most_for_one": [_most_for_one(model) for model in models],
             "grid": [model.frame.shape for model in models],
         }
         for name in ("radius", "step", "truncation", "volume"):
@@ -223,6 +234,14 @@ def _search_tables(models: list[ShapeModel]) -> dict[str, Tensor]:
         "template_norms": depths.square().sum(2),
         "rotations": rotations.float(),
     }
+
+
+def _most_for_one(model: ShapeModel) -> float:
+    union = model.transformer.reference.cpu().numpy() < 0
+    if count_topology(union, NEGLIGIBLE_SHARE)[0] > 1:  # such as both lungs, as one shape
+        return math.inf
+    # Between one large organ that has broken in two, and a pair of small ones.
+    return 0.0 if model.instances > 1 else 1.4
 
 
 def _private_copy(model: ShapeModel) -> ShapeModel:

@@ -34,7 +34,6 @@ class _OneAgainstRest(torch.autograd.Function):
         ctx.save_for_backward(*inputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, by_odds: Tensor) -> Tensor:
         return _in_slabs(_slope, *ctx.saved_tensors, by_odds)
 
@@ -50,9 +49,9 @@ def _slope(logits: Tensor, by_odds: Tensor) -> Tensor:
     _, dominant, others, log_rest = _split(logits)
     by_odds, rest = torch.cat([torch.zeros_like(log_rest), by_odds], 1), log_rest.exp()
     by_dominant = (by_odds * dominant).sum(1, keepdim=True)
-    own = by_odds.div_(1 - others * rest)
+    own = by_odds / (1 - others * rest)
     by_others = own.sum(1, keepdim=True) - by_dominant
-    own.addcmul_(others, by_others * rest + by_dominant, value=-1)
+    own = own.addcmul(others, by_others * rest + by_dominant, value=-1)
     return own.sub_(dominant * (by_others * (1 - rest)))
 
 
@@ -61,9 +60,9 @@ def _split(logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     log_p = logits.log_softmax(1)
     dominant = log_p > _DOMINANT
     others = torch.where(dominant, -torch.inf, log_p)
-    highest = others.amax(1, keepdim=True)
+    highest = others.detach().amax(1, keepdim=True)
     total = others.sub_(highest).exp_().sum(1, keepdim=True)
-    return log_p, dominant, others.div_(total), highest + total.log()
+    return log_p, dominant, others / total, highest + total.log()
 
 
 def _in_slabs(compute: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

@@ -25,27 +25,31 @@ def surface_cross_entropy(
     target_sdm: Tensor,
     reach: Tensor | float,
     valid: Tensor | None = None,
+    probabilities: Tensor | None = None,
 ) -> Tensor:
     """`Σ (1 + 0.3 y) (1 - 0.9 min(|d| / reach, 1)) CE(p, y)` over the voxels, `(B, K)`.
 
     Args:
         log_odds: Of `p`, `(B, K, *S)`.
-        truth: `y`, from 0 to 1. It gets no gradient.
+        truth: `y`, as booleans or from 0 to 1. It gets no gradient.
         target_sdm: `d`.
         reach: One length, or a tensor that broadcasts to `d`.
         valid: Booleans that broadcast likewise: the voxels to count.
+        probabilities: `p`, if it is at hand.
 
     Examples:
         >>> zeros = torch.zeros(1, 1, 2)
         >>> surface_cross_entropy(zeros, zeros, torch.tensor([[[0.0, 9.0]]]), 5.0)  # 1.1 ln 2
         tensor([[0.7625]])
     """
+    probabilities = log_odds.sigmoid() if probabilities is None else probabilities
     with torch.no_grad():
+        floats = truth.detach().to(log_odds.dtype)
         weight = target_sdm.abs().mul_((_FAR_WEIGHT - 1) / reach).add_(1).clamp_(min=_FAR_WEIGHT)
-        weight.addcmul_(weight, truth, value=_INSIDE_WEIGHT - 1)
+        weight.addcmul_(weight, floats, value=_INSIDE_WEIGHT - 1)
         if valid is not None:
             weight.mul_(valid)
-    return _SummedCrossEntropy.apply(log_odds, truth.detach(), weight)
+    return _SummedCrossEntropy.apply(log_odds, floats, weight, probabilities, truth.detach())
 
 
 class SurfaceCrossEntropyLoss(VoxelLoss):
@@ -96,23 +100,33 @@ class SurfaceCrossEntropyLoss(VoxelLoss):
         return Measured(sums / organs, batch.seen)
 
     def _sums(self, batch: Batch, structures: Structures, reaches: Tensor) -> Tensor:
-        odds, truth = batch.log_odds(structures), batch.truth(structures)
+        odds, truth = batch.log_odds(structures), batch.membership(structures)
         sdm = batch.distances(structures, self.reach)
-        return surface_cross_entropy(odds, truth, sdm, per_channel(reaches, sdm), batch.valid)
+        reach, probabilities = per_channel(reaches, sdm), batch.probabilities(structures)
+        return surface_cross_entropy(odds, truth, sdm, reach, batch.valid, probabilities)
 
 
 class _SummedCrossEntropy(torch.autograd.Function):
-    """Autograd would make seven temporary volumes of this, and keep three. This keeps its slope."""
+    """Autograd would make seven temporary volumes of this, and keep three. This keeps one."""
 
     @staticmethod
-    def forward(ctx: Any, odds: Tensor, truth: Tensor, weight: Tensor) -> Tensor:
-        work = softplus(odds)
-        sums = work.addcmul_(odds, truth, value=-1).mul_(weight).flatten(2).sum(2)
-        ctx.save_for_backward(work.copy_(odds).sigmoid_().sub_(truth).mul_(weight))
-        return sums
+    def forward(
+        odds: Tensor, truth: Tensor, weight: Tensor, probabilities: Tensor, given: Tensor
+    ) -> Tensor:
+        return softplus(odds).addcmul_(odds, truth, value=-1).mul_(weight).flatten(2).sum(2)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
     def backward(ctx: Any, by_sums: Tensor) -> tuple[Tensor | None, ...]:
-        (slope,) = ctx.saved_tensors
-        return slope * by_sums.view(*by_sums.shape, *[1] * (slope.ndim - 2)), None, None
+        weight, probabilities, truth = ctx.saved_tensors
+        slope = torch.add(probabilities, truth, alpha=-1).mul_(weight)
+        return (
+            slope.mul_(by_sums.view(*by_sums.shape, *[1] * (slope.ndim - 2))),
+            None,
+            None,
+            None,
+            None,
+        )

@@ -23,8 +23,6 @@ from shapeloss.losses.model_stack import ModelStack
 _SIZE_TOLERANCE, _ABSURD_SIZE = 2.5, 5.0
 # Patches often hold small fragments, so it takes many absurdly small organs to blame the units.
 _SMALL_ORGANS, _SMALL_PER_ORDINARY = 20, 4
-# Pieces of an organ that is usually alone are instances only above this many typical volumes.
-_TOO_MUCH_FOR_ONE = 1.4
 
 
 class TargetStatus(IntEnum):
@@ -60,7 +58,8 @@ class TargetInfo(NamedTuple):
 
 def inspect_target(stack: ModelStack, batch: Batch) -> TargetInfo:
     """Find and judge the organs of a batch's target, once for all terms."""
-    return batch.share(("target_info", stack.key), lambda: _inspect(stack, batch))
+    learning = stack.training and torch.is_grad_enabled()
+    return batch.share(("target_info", stack.key), lambda: _inspect(stack, batch, learning))
 
 
 def by_instance(maps: Tensor, regions: Tensor | None) -> Tensor:
@@ -70,12 +69,14 @@ def by_instance(maps: Tensor, regions: Tensor | None) -> Tensor:
 
 
 @torch.no_grad()
-def _inspect(stack: ModelStack, batch: Batch) -> TargetInfo:
+def _inspect(stack: ModelStack, batch: Batch, learning: bool) -> TargetInfo:
     wholes, valid = stack.wholes(batch), batch.valid
     inside, truth = batch.inside(wholes), batch.truth(wholes)
     sdm = batch.distances(stack.structures(batch), max([model.reach for model in stack.models]))
     voxels = truth.flatten(2).sum(2)
-    regions = _find_regions(stack, inside, voxels, batch.spacing)
+    # A soft target is nowhere quite 0.
+    hard = inside.to(truth.dtype) if batch.target.values.is_floating_point() else truth
+    regions = _find_regions(stack, hard, voxels, batch.spacing)
     shape = (*inside.shape[:2], 1 if regions is None else regions.shape[2])
     spacing = batch.spacing[:, None, None].expand(*shape, -1).flatten(0, 2)
     moments = measure_moments(by_instance(truth, regions), spacing)
@@ -95,7 +96,7 @@ def _inspect(stack: ModelStack, batch: Batch) -> TargetInfo:
     # Below 200 voxels a mask is label noise, which says nothing about units.
     telling = present & alike & ~cut & (voxels[:, :, None] > 200)
     absurd = telling & (torch.stack([small, large]) > _ABSURD_SIZE)
-    _require_units(stack, batch, present & ordinary, absurd)
+    _require_units(stack, batch, present & ordinary, absurd, learning)
 
     status = torch.where(alike & ordinary, int(TargetStatus.WHOLE), int(TargetStatus.MISFIT))
     status.masked_fill_(cut, int(TargetStatus.CUT)).masked_fill_(~present, int(TargetStatus.ABSENT))
@@ -104,20 +105,20 @@ def _inspect(stack: ModelStack, batch: Batch) -> TargetInfo:
 
 
 def _find_regions(
-    stack: ModelStack, inside: Tensor, voxels: Tensor, spacing: Tensor
+    stack: ModelStack, truth: Tensor, voxels: Tensor, spacing: Tensor
 ) -> Tensor | None:
     """There is always room for a second instance, so that a model of one kidney serves for both."""
     count = max([2] + [model.instances for model in stack.models])
     volumes = voxels * spacing.prod(1, keepdim=True) / stack.volume
-    several = ((stack.instances > 1) | (volumes > _TOO_MUCH_FOR_ONE)).flatten()
+    several = (volumes > stack.most_for_one).flatten()
     if is_readable(several) and not several.any():
         return None
     steps = spacing[:, None].expand(*voxels.shape, -1).flatten(0, 1)
-    ranks = nearest_instance(inside.flatten(0, 1)[:, None], steps, count)
+    ranks = nearest_instance(truth.flatten(0, 1)[:, None], steps, count)
     ranks = ranks * per_sample(several, ranks)
     if is_readable(ranks) and (count := int(ranks.max()) + 1) == 1:
         return None
-    ranks = F.interpolate(ranks, inside.shape[2:], mode="nearest-exact")
+    ranks = F.interpolate(ranks, truth.shape[2:], mode="nearest-exact")
     slots = torch.arange(count, dtype=ranks.dtype, device=ranks.device)
     return (ranks == per_sample(slots, ranks[0])).unflatten(0, voxels.shape)
 
@@ -153,10 +154,12 @@ def _orient(
     return Pose(rotation.flatten(0, 2), centroid.flatten(0, 2), scale.flatten()), overlap
 
 
-def _require_units(stack: ModelStack, batch: Batch, ordinary: Tensor, absurd: Tensor) -> None:
-    """Blame the units for an absurd size only if it is the rule among the organs met so far."""
+def _require_units(
+    stack: ModelStack, batch: Batch, ordinary: Tensor, absurd: Tensor, learning: bool
+) -> None:
+    """Blame the units for an absurd size only if it is the rule among these and the training's."""
     counts = torch.cat([ordinary[None], absurd]).flatten(1).sum(1)
-    usual, small, large = stack.sizes_seen.add_(counts)
+    usual, small, large = stack.sizes_seen.add_(counts) if learning else stack.sizes_seen + counts
     mostly = torch.stack([small > _SMALL_ORGANS + _SMALL_PER_ORDINARY * usual, large > usual])
     finest = batch.spacing.amin().expand(2)
     batch.require(~(mostly & (counts[1:] > 0)), Problem.UNITS, finest, stack.models[0].frame.radius)

@@ -19,7 +19,7 @@ class DeepSupervision(Module):
     `(B, depths, C, *S)`, as from MONAI's `DynUNet`; and one output, as all give in evaluation. The
     target is a list too, or one tensor, which is shrunk to each output by nearest neighbours.
 
-    If the loss has a method `coarse`, that takes all outputs but the finest. So a `CompositeLoss`,
+    The library's losses measure a coarse output at its own, larger spacing. A `CompositeLoss`,
     such as `ShapeLoss`, acts whole on the finest output, and with its base alone on the others.
 
     Args:
@@ -80,12 +80,17 @@ class DeepSupervision(Module):
                 f"There are {len(levels)} outputs, but {len(targets)} targets and {len(weights)} "
                 "weights. Give one of each per depth."
             )
-        coarse = getattr(self.loss, "coarse", self.loss)
         # A depth of weight 0 stays in the graph, or DDP would wait for its layer's gradient.
         total = weights[0] * self.loss(finest, targets[0], **options)
         for weight, level, truth in zip(weights[1:], levels[1:], targets[1:], strict=True):
-            total = total + weight * coarse(level, truth)
+            total = total + weight * self._coarse(level, truth, levels[0], options.get("spacing"))
         return total
+
+    def _coarse(self, logits: Tensor, target: Tensor, finest: Tensor, spacing: Any) -> Tensor:
+        if not hasattr(self.loss, "coarse"):
+            return self.loss(logits, target)
+        zoom = [finest.shape[axis] / logits.shape[axis] for axis in range(2, logits.ndim)]
+        return self.loss.coarse(logits, target, zoom, spacing)
 
     def _split(self, logits: Any, target: Tensor) -> list[Any]:
         if isinstance(logits, (list, tuple)) and logits:
