@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from phantoms import fit_kidneys
+from phantoms import SPACING, fit_kidneys, hearts, kidney_pair
+
+import shapeloss as sl
 
 
 def pytest_addoption(parser):
@@ -40,6 +42,20 @@ def model_2d():
 def model_3d():
     """The same in 3D."""
     return fit_kidneys(3, 24, modes=6, cells=5000, stn_steps=60)
+
+
+@pytest.fixture(scope="session")
+def heart_model():
+    """A joint model of the three structures of the 2D hearts in phantoms.py."""
+    options = {"spacing": SPACING[2], "pose": "moments", "cells": 2000, "progress": False}
+    return sl.fit_shape_model(hearts(2, range(30)), structures=[1, 2, 3], modes=10, **options)
+
+
+@pytest.fixture(scope="session")
+def pair_model():
+    """A model of one 2D kidney, fitted on images that hold two."""
+    options = {"spacing": SPACING[2], "pose": "moments", "cells": 1500, "progress": False}
+    return sl.fit_shape_model([kidney_pair(2, seed) for seed in range(15)], modes=6, **options)
 
 
 @pytest.fixture(scope="session", params=[2, 3], ids=["2d", "3d"])

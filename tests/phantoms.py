@@ -44,3 +44,16 @@ def dice(first, second):
     """The Dice `(B,)` of two batches of booleans."""
     first, second = first.flatten(1), second.flatten(1)
     return 2 * (first & second).sum(1) / (first.sum(1) + second.sum(1))
+
+
+def hearts(dims, seeds, device="cpu", **options):
+    """Label maps `(B, 1, *S)` on the grids above. The models of conftest.py have seen 0 to 99."""
+    grid = {"shape": SHAPE[dims], "spacing": SPACING[dims]}
+    maps = np.stack([sl.synthetic.heart_labels(seed, **grid | options) for seed in seeds])
+    return torch.as_tensor(maps, device=device).unsqueeze(1)
+
+
+def kidney_pair(dims, seed, device="cpu", **second):
+    """Booleans `(1, 1, *S)`: a kidney, and along the last axis the mirror image of another."""
+    other = kidney_masks(dims, [seed + 1000], device, **second).flip(-1)
+    return torch.cat([kidney_masks(dims, [seed], device), other], -1)

@@ -30,10 +30,12 @@ from shapeloss.losses.surface_cross_entropy import SurfaceCrossEntropyLoss
 from shapeloss.losses.uncertainty import UncertaintyWeighting
 from shapeloss.nn.deep_supervision import DeepSupervision
 from shapeloss.nn.distance_head import WithDistanceHead
+from shapeloss.shape_model.explanation import ScoreReport
 from shapeloss.shape_model.fit.label_maps import LabelMap
 from shapeloss.shape_model.fit.pipeline import fit_shape_model
 from shapeloss.shape_model.model import ShapeCode, ShapeModel
 from shapeloss.shape_model.pose_network import PoseNetwork
+from shapeloss.shape_model.refinement.report import RefineReport
 from shapeloss.shape_model.summary import FitSummary
 
 __version__ = "0.1.0"
@@ -54,7 +56,9 @@ __all__ = [
     "MomentPoseLoss",
     "Pose",
     "PoseNetwork",
+    "RefineReport",
     "SDMRegressionLoss",
+    "ScoreReport",
     "SegmentationLoss",
     "ShapeCode",
     "ShapeFeatureLoss",

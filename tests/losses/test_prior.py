@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from phantoms import SHAPE, dice, kidney_masks
+from phantoms import SHAPE, dice, hearts, kidney_masks, kidney_pair
 from stalls import ForbidStalls
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -35,6 +35,33 @@ def test_plausible_shapes_cost_least(model, dims, device):
     plausible = prior(logits_of(masks))
     for implausible in (with_blob(masks), torch.zeros_like(masks), torch.ones_like(masks)):
         assert prior(logits_of(implausible)) > 10 * plausible
+
+
+def test_two_organs_cost_as_little_as_one(model, dims, device):
+    prior, pair = sl.ShapePriorLoss(model, ramp_steps=0), kidney_pair(dims, 100, device)
+    halves = [prior(logits_of(half)) for half in pair.chunk(2, -1)]
+    assert prior(logits_of(pair)) < 2 * max(halves)
+    assert sl.ShapePriorLoss(model, ramp_steps=0, instances=1)(logits_of(pair)) > 10 * max(halves)
+
+
+def test_descent_keeps_both_organs(pair_model, device):
+    pair = kidney_pair(2, 100, device)
+    logits = descend(sl.ShapePriorLoss(pair_model, ramp_steps=0), logits_of(with_blob(pair), 3), 12)
+    assert dice(logits > 0, pair) > 0.99
+
+
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_a_joint_model_objects_to_a_wrong_label_inside_a_right_outline(
+    heart_model, device, sigmoid
+):
+    labels = hearts(2, [100], device, max_shift=0)
+    faulty = labels.clone()
+    faulty[..., 25:32, 25:30] = 3
+    prior = sl.ShapePriorLoss(heart_model, ramp_steps=0, sigmoid=sigmoid)
+    right, wrong = (
+        logits_of(torch.cat([maps == k for k in range(sigmoid, 4)], 1)) for maps in (labels, faulty)
+    )
+    assert prior(wrong) > 10 * prior(right)
 
 
 def test_descent_removes_a_blob_and_keeps_the_organ_as_it_is(model_2d, device):
@@ -112,5 +139,7 @@ def test_it_compiles_to_one_graph(model_2d, device):
 def test_bad_arguments_are_named(model_2d):
     with pytest.raises(ValueError, match="weight"):
         sl.ShapePriorLoss(model_2d, weight=-1)
+    with pytest.raises(ValueError, match="instances"):
+        sl.ShapePriorLoss(model_2d, instances=0)
     with pytest.raises(ValueError, match="model is 2D"):
         sl.ShapePriorLoss(model_2d)(torch.zeros(1, 2, 8, 8, 8))

@@ -1,21 +1,41 @@
-"""`ShapeModel.refine` and `ShapeModel.score`, on kidneys that the model has not seen."""
+"""`ShapeModel.refine`, on organs that the model has not seen."""
 
-import copy
 import math
 
 import numpy as np
 import pytest
 import torch
-from phantoms import SHAPE, SPACING, dice, kidney_masks, turn
-from scipy.stats import spearmanr
-from stalls import ForbidStalls
-from torch._subclasses.fake_tensor import FakeTensorMode
+import torch.nn.functional as F
+from monai.data import MetaTensor
+from phantoms import SHAPE, SPACING, dice, hearts, kidney_masks, kidney_pair, turn
+from scipy import ndimage
+from skimage.measure import euler_number
 
 import shapeloss as sl
 
 
 def logits_of(masks, confidence=4.0):
     return confidence * (2.0 * masks - 1)
+
+
+def one_hot(labels, confidence=4.0, classes=4):
+    return logits_of(F.one_hot(labels[:, 0].long(), classes).movedim(-1, 1), confidence)
+
+
+def topology(mask):
+    """The pieces and holes of a 2D mask, by Euler's formula."""
+    mask = mask.cpu().numpy().squeeze()
+    pieces = ndimage.label(mask, np.ones((3, 3)))[1]
+    return pieces, pieces - euler_number(mask, 2)
+
+
+def leaking(device, dims=2):
+    """A kidney, and logits that add a leak to it, of which they are half as sure."""
+    truth = kidney_masks(dims, [100], device)
+    rows = torch.zeros_like(truth)
+    rows[:, :, SHAPE[dims][0] // 2 - 3 : SHAPE[dims][0] // 2 + 3] = True
+    leak = truth.roll(-SHAPE[dims][1] // 5, 3) & rows & ~truth
+    return truth, leak, torch.where(leak, 2.0, logits_of(truth))
 
 
 def damaged(masks):
@@ -31,10 +51,11 @@ def corner(masks):
     return masks[(..., *[slice(1, 5)] * (masks.ndim - 2))]
 
 
-def test_a_gap_is_filled_and_a_blob_removed(model, dims, device):
+@pytest.mark.parametrize("confidence", [2, 15])
+def test_a_gap_is_filled_and_a_blob_removed(model, dims, device, confidence):
     truth = kidney_masks(dims, range(100, 104), device)
     before = damaged(truth)
-    after = model.refine(logits_of(before)) > 0
+    after = model.refine(logits_of(before, confidence)) > 0
     assert (1 - dice(after, truth) < 0.6 * (1 - dice(before, truth))).all()
     assert not corner(after).any()
 
@@ -49,7 +70,7 @@ def test_the_match_finds_any_orientation(model, dims, device, degrees, hand):
 
 def test_a_cut_organ_is_matched_by_what_is_in_view(model, dims, device):
     truth = kidney_masks(dims, range(100, 104), device)[:, :, : SHAPE[dims][0] * 3 // 5]
-    assert (dice(model.refine(logits_of(truth)) > 0, truth) > 0.93).all()
+    assert (dice(model.refine(logits_of(truth), strength=math.inf) > 0, truth) > 0.88).all()
 
 
 def test_each_sample_has_its_own_spacing(model_2d, device):
@@ -62,39 +83,162 @@ def test_each_sample_has_its_own_spacing(model_2d, device):
     torch.testing.assert_close(together[1:], alone, atol=0.05, rtol=0)
 
 
-def test_a_confident_prediction_of_an_unusual_organ_survives(model, dims, device):
-    unusual = kidney_masks(dims, [100], device)
-    unusual |= unusual.roll(SHAPE[dims][1] // 8, 3)
-    assert torch.equal(model.refine(logits_of(unusual, 10)) > 0, unusual)
-    assert not torch.equal(model.refine(logits_of(unusual, 2)) > 0, unusual)
+def test_a_doubted_leak_goes_and_a_sure_one_stays(model, dims, device):
+    truth, leak, logits = leaking(device, dims)
+    refined = model.refine(logits) > 0
+    assert (refined & leak).sum() < 0.5 * leak.sum()
+    assert torch.equal(refined & ~leak, truth)
+    sure = logits_of(truth | leak, 2)
+    assert torch.equal(model.refine(sure), sure)
+    assert torch.equal(model.refine(logits, strength=0), logits)
+    assert (model.refine(logits, strength=0.1) > 0).sum() > refined.sum()
 
 
-@pytest.mark.parametrize("strength", [9, math.inf])
-@pytest.mark.parametrize("kind", ["empty", "speck", "two"])
-def test_what_is_no_single_organ_comes_back_unchanged(model, dims, device, kind, strength):
-    masks = kidney_masks(dims, [100], device)
-    masks = torch.cat([masks, masks], 3) if kind == "two" else torch.zeros_like(masks)
-    if kind == "speck":
-        masks[(..., *[slice(14, 17)] * dims)] = True
-    logits = logits_of(masks, 2)
-    assert torch.equal(model.refine(logits, strength=strength), logits)
+@pytest.mark.parametrize("scale", [0.25, 8])
+def test_the_scale_of_the_logits_does_not_matter(heart_model, device, scale):
+    noise = F.interpolate(torch.randn(3, 4, 12, 10), SHAPE[2], mode="bicubic").to(device)
+    logits = one_hot(hearts(2, range(100, 103), device), 2) + 1.5 * noise
+    expected = heart_model.refine(logits).argmax(1)
+    assert torch.equal(heart_model.refine(scale * logits).argmax(1), expected)
 
 
-def test_strength_bounds_the_change(model_2d, device):
-    logits = logits_of(damaged(kidney_masks(2, [100], device)))
-    assert torch.equal(model_2d.refine(logits, strength=0), logits)
-    assert (model_2d.refine(logits, strength=2) - logits).abs().max().item() == pytest.approx(2)
+def test_noisy_structures_come_back_whole_and_closer(heart_model, device):
+    truth = hearts(2, range(100, 106), device)
+    noise = F.interpolate(torch.randn(6, 4, 16, 14), SHAPE[2], mode="bicubic").to(device)
+    logits = one_hot(truth, 2) + 1.3 * noise
+    before, after = logits.argmax(1, True), heart_model.refine(logits).argmax(1, True)
+    assert (after != truth).sum() < 0.4 * (before != truth).sum()
+    for case in after:
+        assert [topology(case == label) for label in (1, 2, 3)] == [(1, 0), (1, 1), (1, 0)]
 
 
-def test_only_the_odds_of_the_chosen_labels_change(model_2d, device):
-    odds = logits_of(damaged(kidney_masks(2, [100], device)))
-    expected = model_2d.refine(odds)
-    inner, outer = torch.randn(2, 1, 2, *SHAPE[2], device=device).log_softmax(2)
-    logits = torch.cat([outer, inner + odds], 1)
-    refined = model_2d.refine(logits, labels=(2, 3))
-    torch.testing.assert_close(refined, torch.cat([outer, inner + expected], 1), atol=0.01, rtol=0)
-    two = model_2d.refine(torch.cat([torch.zeros_like(odds), odds], 1))
-    torch.testing.assert_close(two[:, 1:] - two[:, :1], expected)
+def test_a_correct_unusual_organ_survives_smooth_and_uneven_logits(model_2d, device):
+    truth, leak, _ = leaking(device)
+    uneven = F.interpolate(torch.randn(1, 1, 8, 8), SHAPE[2], mode="bicubic").to(device)
+    logits = -6 * torch.tanh(sl.signed_distance(truth | leak) / 2) * (0.07 * uneven).exp()
+    assert dice(model_2d.refine(logits) > 0, truth | leak) > 0.99
+    assert dice(model_2d.refine(logits, strength=math.inf) > 0, truth | leak) < 0.96
+
+
+def test_a_gap_in_a_wall_is_closed_but_a_wide_opening_is_left(heart_model, device):
+    truth = hearts(2, [100, 100], device, max_angle=0, max_shift=0)
+    opened = truth.clone()
+    opened[0, 0, :24, 27:29][truth[0, 0, :24, 27:29] == 2] = 0
+    opened[1, 0, :26][truth[1, 0, :26] == 2] = 0
+    refined, reports = heart_model.refine(opened, report=True)
+    assert [topology(case == 2) for case in (*opened, *refined)] == [(1, 0), (1, 0), (1, 1), (1, 0)]
+    assert (refined[0] != truth[0]).sum() <= 3
+    assert "closed 1 gap in label 2" in str(reports[0])
+    assert reports[0].added == {2: (refined[0] != opened[0]).sum()}
+    assert not reports[1].changed
+    assert "left an opening in label 2" in str(reports[1])
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.8, 0.5])
+def test_a_second_organ_of_any_size_is_kept_and_a_blob_is_not(model, dims, device, scale):
+    truth = kidney_pair(dims, 100, device, scale=scale)
+    blob = truth.clone()
+    blob[(..., *[slice(1, {2: 11, 3: 6}[dims])] * dims)] = True
+    refined, (report,) = model.refine(logits_of(blob), report=True)
+    assert torch.equal(refined > 0, truth)
+    assert (report.organs, report.removed) == (2, {1: (blob & ~truth).sum()})
+
+
+def test_each_of_two_organs_is_corrected(pair_model, device):
+    truth, leak, logits = leaking(device)
+    refined = pair_model.refine(torch.cat([logits, logits.flip(2)], 3)) > 0
+    for half in (refined[..., : SHAPE[2][1]], refined[..., SHAPE[2][1] :].flip(2)):
+        assert (half & leak).sum() < 0.5 * leak.sum()
+        assert half[truth].all()
+
+
+@pytest.mark.parametrize("strength", [1, math.inf])
+@pytest.mark.parametrize(("size", "note"), [(0, "none of the model's labels"), (3, "only specks")])
+def test_what_is_no_organ_comes_back_unchanged(model_2d, device, size, note, strength):
+    logits = torch.full((1, 1, *SHAPE[2]), -2.0, device=device)
+    logits[..., 14 : 14 + size, 14 : 14 + size] = 2
+    refined, (report,) = model_2d.refine(logits, strength=strength, report=True)
+    assert torch.equal(refined, logits)
+    assert note in str(report)
+
+
+@pytest.mark.parametrize("strength", [1, math.inf])
+def test_a_class_that_the_model_does_not_describe_is_never_touched(model_2d, device, strength):
+    labels = damaged(kidney_masks(2, [100], device)).long()
+    labels[..., 20:28, 22:30] = labels[..., 55:, 40:] = 2
+    logits = one_hot(labels, 2, 3) + 0.5 * torch.randn(1, 3, *SHAPE[2], device=device)
+    other = logits.argmax(1) == 2
+    refined = model_2d.refine(logits, labels=1, strength=strength).argmax(1)
+    assert torch.equal(refined == 2, other)
+    assert not corner(refined[:, None]).any()
+    for ambiguous in (logits, labels):
+        with pytest.raises(ValueError, match=r"labels 1, 2, and the model does not know.*labels="):
+            model_2d.refine(ambiguous)
+
+
+def test_a_label_that_lies_apart_from_the_rest_of_its_structure_stays(model_2d, device):
+    labels = kidney_masks(2, [100], device).long()
+    labels[..., 1:6, 1:6] = 2
+    assert torch.equal(model_2d.refine(labels, labels=(1, 2)), labels)
+
+
+@pytest.mark.parametrize(
+    ("store", "read"),
+    [
+        (lambda labels: labels, lambda refined: refined),
+        (lambda labels: labels[:, 0].long(), lambda refined: refined[:, None]),
+        (lambda labels: labels[0, 0].short(), lambda refined: refined[None, None]),
+        (lambda labels: labels[0].float(), lambda refined: refined[None]),
+        (lambda labels: one_hot(labels)[0], lambda refined: refined.argmax(0)[None, None]),
+        (lambda labels: one_hot(labels).double(), lambda refined: refined.argmax(1, True)),
+        (lambda labels: one_hot(labels).softmax(1), lambda refined: refined.argmax(1, True)),
+        (lambda labels: one_hot(labels, 99).softmax(1), lambda refined: refined.argmax(1, True)),
+        (lambda labels: one_hot(labels).log_softmax(1), lambda refined: refined.argmax(1, True)),
+    ],
+)
+def test_every_form_of_a_prediction_gives_one_result(heart_model, device, store, read):
+    truth = hearts(2, [100], device, max_shift=0)
+    faulty = truth.clone()
+    faulty[..., 1:5, 1:5], faulty[..., 27:30, 26:29] = 2, 3
+    given = store(faulty)
+    before = given.clone()
+    refined = heart_model.refine(given)
+    assert (refined.shape, refined.dtype, refined.device) == (given.shape, given.dtype, device)
+    assert (read(refined) == truth).all()
+    assert torch.equal(given, before)
+
+
+def test_probabilities_give_probabilities(model_2d, device):
+    logits = leaking(device)[2]
+    expected = model_2d.refine(logits).sigmoid()
+    torch.testing.assert_close(model_2d.refine(logits.sigmoid()), expected, atol=0.01, rtol=0)
+    both = model_2d.refine(torch.cat([-logits, logits], 1).sigmoid())
+    torch.testing.assert_close(both, torch.cat([1 - expected, expected], 1), atol=0.01, rtol=0)
+    with pytest.raises(ValueError, match="do not sum to 1"):
+        model_2d.refine(torch.cat([logits, logits], 1).sigmoid())
+
+
+@pytest.mark.parametrize("store", [logits_of, torch.Tensor.float])
+def test_a_meta_tensor_keeps_its_metadata(model_2d, store):
+    affine = torch.diag(torch.tensor([2.0, 2.5, 1.0], dtype=torch.float64))
+    given = MetaTensor(store(damaged(kidney_masks(2, [100])))[0], affine, {"filename_or_obj": "a"})
+    given.push_applied_operation({"class": "Flip"})
+    refined = model_2d.refine(given)
+    assert not corner(refined[None] > 0).any()
+    assert torch.equal(refined.affine, affine)
+    assert (refined.meta["filename_or_obj"], refined.applied_operations) == (
+        "a",
+        [{"class": "Flip"}],
+    )
+
+
+def test_the_odds_within_a_structure_stay(model_2d, device):
+    odds = leaking(device)[2]
+    within = torch.rand_like(odds) + 0.1
+    logits = torch.cat([torch.zeros_like(odds), odds - within, odds], 1)
+    refined = model_2d.refine(logits, labels=(1, 2))
+    torch.testing.assert_close(refined[:, 2:] - refined[:, 1:2], within)
+    torch.testing.assert_close(refined[:, 2:] - refined[:, :1], model_2d.refine(odds))
 
 
 @pytest.mark.parametrize("labels", [np.int64(2), np.array([2]), torch.tensor(2), [np.uint8(2)]])
@@ -104,7 +248,7 @@ def test_labels_may_come_from_numpy_or_torch(model_2d, device, labels):
     assert torch.equal(model_2d.refine(logits, labels=labels), model_2d.refine(logits, labels=2))
 
 
-@pytest.mark.parametrize("strength", [9, math.inf])
+@pytest.mark.parametrize("strength", [1, math.inf])
 @pytest.mark.parametrize("barred", [-math.inf, torch.finfo().min])
 def test_logits_that_bar_a_class_give_no_nan(model_2d, device, barred, strength):
     logits = logits_of(damaged(kidney_masks(2, [100], device)))
@@ -129,6 +273,7 @@ def test_aligned_data_is_matched_in_place(device):
     model = sl.fit_shape_model(masks, spacing=SPACING[2], pose="none", cells=1500, progress=False)
     truth = kidney_masks(2, [100, 101], device, **upright)
     assert (dice(model.refine(logits_of(damaged(truth))) > 0, truth) > 0.95).all()
+    assert (dice(model.refine(logits_of(truth), strength=math.inf) > 0, truth) > 0.95).all()
 
 
 def test_half_precision_and_an_empty_batch(model_2d, device):
@@ -137,12 +282,6 @@ def test_half_precision_and_an_empty_batch(model_2d, device):
         refined = model_2d.refine(logits.bfloat16())
     torch.testing.assert_close(refined, model_2d.refine(logits))
     assert model_2d.refine(logits[:0]).shape == logits[:0].shape
-
-
-def test_refining_stays_on_the_device(model_3d):
-    model = copy.deepcopy(model_3d).to("meta")
-    with FakeTensorMode(allow_non_fake_inputs=True), ForbidStalls():
-        assert model.refine(torch.zeros(2, 2, *SHAPE[3], device="meta")).device.type == "meta"
 
 
 @pytest.mark.parametrize(
@@ -158,15 +297,3 @@ def test_refining_stays_on_the_device(model_3d):
 def test_bad_arguments_are_named(model_2d, options, message):
     with pytest.raises(ValueError, match=message):
         model_2d.refine(torch.zeros(1, 2, *SHAPE[2]), **options)
-
-
-def test_the_score_rises_as_a_mask_gets_worse(model, dims, device):
-    truth = kidney_masks(dims, [100], device)
-    worse = truth.repeat(6, *[1] * (dims + 1))
-    middle = SHAPE[dims][0] // 2
-    for depth, mask in enumerate(worse):
-        mask[:, middle - depth : middle + depth] = False
-    scores = model.score(worse).cpu()
-    assert scores[0] < 2
-    assert spearmanr(scores, dice(worse, truth).cpu()).statistic < -0.9
-    assert model.score(torch.zeros_like(truth)) == math.inf

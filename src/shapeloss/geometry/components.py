@@ -94,6 +94,11 @@ def nest_box(inner: Box, outer: Box) -> Box:
     return tuple(slice(base.start + part.start, base.start + part.stop) for part, base in pairs)
 
 
+def meets_border(box: Box, shape: Sequence[int]) -> bool:
+    """Whether a box reaches a side of an image of `shape`."""
+    return any(part.start == 0 or part.stop == n for part, n in zip(box, shape, strict=True))
+
+
 def box_centre(box: Box, shape: Sequence[int]) -> np.ndarray:
     """The centre `(D,)` of a box, in voxels from the centre of an image of `shape`."""
     return (np.array([part.start + part.stop for part in box]) - shape) / 2

@@ -9,33 +9,43 @@ from torch import Tensor
 
 from shapeloss._utils.logits import read_logits
 from shapeloss._utils.spacing import Spacing
+from shapeloss._utils.tensors import count_voxels
+from shapeloss.geometry.sampling import per_sample
 from shapeloss.losses.base import Measured, advance_ramp
 from shapeloss.losses.batch import Batch, TwoHeadedOutput
 from shapeloss.losses.checkpoints import migrate_models
 from shapeloss.losses.model_stack import ModelLoss
 from shapeloss.losses.structures import Models
+from shapeloss.shape_model.matching import match_shape
 from shapeloss.shape_model.model import ShapeModel
 
 # Up to this distance from the match, in truncations, a voxel may be either; at twice that it counts
 # in full.
 _TOLERANCE = 0.25
+# Networks trained on few scans are overconfident, so evidence grows only linearly up to this.
+_CERTAIN_ODDS = 4.0
+# How well a further match must fit to be an organ: one that the masks of the fit usually had, and
+# one more than that. Real kidneys reach the second, and balls and boxes of their size do not.
+_EXPECTED_DICE, _SURPLUS_DICE = 0.5, 0.8
 
 
 class ShapePriorLoss(ModelLoss):
     """Penalises predictions that no plausible shape explains, for semi-supervised training.
 
-    It matches the model to each prediction, as `ShapeModel.refine` does, and takes the
+    It matches the model to each organ of a prediction, as `ShapeModel.refine` does, and takes the
     cross-entropy against that match, per organ volume. Voxels near the match's surface are left
     out, so a plausible shape costs nothing and is not drawn towards the mean. A volume below any
     plausible one costs the logarithm of the shortfall, so predicting nothing is no way out: give it
-    only images that show the organ, and only once: a second one is penalised as a stray blob.
+    only images that show the organ.
 
     Args:
-        model: One `ShapeModel` for the whole foreground, or `{label or labels: ShapeModel}`.
+        model: A `ShapeModel`, or `{label or labels: ShapeModel}`.
         spacing: The images' spacing; by default that of the fit.
         weight: Scales the loss, so that it can be added to a Dice + CE as it is.
         ramp_steps: The training calls over which it fades in, since the matches of an untrained
             network mean nothing; 0 for none.
+        instances: The most organs that an image may hold; by default as many as the masks of the
+            fit usually had, and at least 2. Each costs one match, and any beyond count as blobs.
         sigmoid: Whether each channel is a region of its own, which may overlap the others.
 
     Examples:
@@ -57,6 +67,7 @@ class ShapePriorLoss(ModelLoss):
         spacing: Spacing | None = None,
         weight: float = 0.3,
         ramp_steps: int = 200,
+        instances: int | None = None,
         sigmoid: bool = False,
     ) -> None:
         super().__init__(model, spacing=spacing, sigmoid=sigmoid)
@@ -64,7 +75,9 @@ class ShapePriorLoss(ModelLoss):
             raise ValueError(
                 f"weight and ramp_steps must be 0 or more, but are {weight} and {ramp_steps}."
             )
-        self.weight, self.ramp_steps = weight, ramp_steps
+        if instances is not None and not (isinstance(instances, int) and instances >= 1):
+            raise ValueError(f"instances must be a whole number from 1 up, but is {instances}.")
+        self.weight, self.ramp_steps, self.instances = weight, ramp_steps, instances
         self.register_state("steps", torch.zeros((), dtype=torch.long))
 
     def forward(  # type: ignore[override]
@@ -77,12 +90,18 @@ class ShapePriorLoss(ModelLoss):
 
     def compute(self, batch: Batch) -> Measured:
         """The loss of a batch, whose labels it does not read."""
-        costs, odds = [], batch.log_odds(self.stack.wholes(batch))
-        for model, own in zip(self.stack.models, odds.split(1, dim=1), strict=True):
+        costs, odds = [], batch.log_odds(self.stack.structures(batch))
+        sizes = [organ.size for organ in self.stack.organs]
+        for model, own in zip(self.stack.models, odds.split(sizes, dim=1), strict=True):
             model.follow(own)
-            costs.append(_implausibility(model, own, batch.spacing))
+            most = self.instances or max(model.instances, 2)
+            costs.append(_implausibility(model, own, batch.spacing, most))
         ramp = advance_ramp(self.steps, self.ramp_steps, self.learning)
         return Measured(ramp * self.weight * torch.stack(costs).mean())
+
+    def coarse_total(self, batch: Batch) -> Tensor:
+        """Nothing: a coarse output is too blurred to match, and must not advance the ramp."""
+        return batch.logits.flatten()[:0].sum()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         models = {f"models.{n}.": model for n, model in enumerate(self.stack.models)}
@@ -90,11 +109,35 @@ class ShapePriorLoss(ModelLoss):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
-def _implausibility(model: ShapeModel, odds: Tensor, spacing: Tensor) -> Tensor:
-    match, voxel = model.match(odds, spacing), spacing.prod(1) / model.frame.volume
+def _implausibility(model: ShapeModel, odds: Tensor, spacing: Tensor, most: int) -> Tensor:
+    """The cost `(B,)` of each structure's log-odds `(B, C, *S)`, per organ."""
+    match, organs = _match_organs(model, odds.detach(), spacing, most)
+    voxel = spacing.prod(1) / model.frame.volume
     certainty = (match.abs() / _TOLERANCE - 1).clamp(0, 1)
     entropy = (certainty * F.softplus(odds * match.sign())).flatten(1).sum(1) * voxel
     # In logarithms, so that the gradient survives however sure the network is of an empty image.
     log_volume = F.logsigmoid(odds).flatten(1).logsumexp(1) + voxel.log()
     least = model.frame.dims * math.log(model.limits.plausible_scales[0])
-    return entropy + F.relu(least - log_volume)
+    return entropy / organs + F.relu(least - log_volume)
+
+
+def _match_organs(
+    model: ShapeModel, odds: Tensor, spacing: Tensor, most: int
+) -> tuple[Tensor, Tensor]:
+    """The maps of up to `most` organs together, and their number `(B,)`.
+
+    Each match looks at what those before it left. A fixed number of them keeps the device busy.
+    """
+    probability = (odds / (2 * _CERTAIN_ODDS) + 0.5).clamp(0, 1)
+    match = match_shape(model, probability, spacing)
+    organs = torch.ones_like(spacing[:, 0])
+    for number in range(1, most):
+        left = probability * (match.amin(1, keepdim=True) > _TOLERANCE)
+        another = match_shape(model, left, spacing)
+        predicted, expected = left > 0.5, another < 0
+        total = count_voxels(predicted & (another < 1)) + count_voxels(expected)
+        least = _EXPECTED_DICE if number < model.instances else _SURPLUS_DICE
+        found = 2 * count_voxels(predicted & expected) > least * total
+        match = torch.where(per_sample(found, match), torch.minimum(match, another), match)
+        organs = organs + found
+    return match, organs

@@ -101,7 +101,7 @@ def shape_along(model: ShapeModel, mode: int, deviations: float) -> np.ndarray:
     coefficients = torch.zeros_like(model.basis.deviations)
     coefficients[mode] = deviations * model.basis.deviations[mode]
     maps = model.basis.reconstruct(coefficients[None])
-    return reconcile(maps, model.summary, model.frame)[0].numpy(force=True)
+    return reconcile(maps, model.summary, model.frame.truncation)[0].numpy(force=True)
 
 
 def structure_colours(model: ShapeModel) -> list[str]:

@@ -9,6 +9,10 @@ from shapeloss.geometry.moments import UNIT_BALL
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.sampling import Grid, resample_distances
 
+# Aligned maps level off at this share of the organ's radius. That is about as far as surfaces stray
+# from the mean's, so the maps stay linear in a deformation, and the far field stays out of the PCA.
+TRUNCATION = 0.3
+
 
 @dataclass(frozen=True)
 class Frame:

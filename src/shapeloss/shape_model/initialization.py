@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from shapeloss.distance import distance_map
-from shapeloss.geometry.moments import Moments, measure_moments
+from shapeloss.geometry.moments import Moments, ball_radius, measure_moments
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.sampling import Grid, centred_positions, resample
 from shapeloss.shape_model.frame import Frame
 from shapeloss.shape_model.limits import Limits
 from shapeloss.shape_model.orientation import OrientationSearch
 
+# From the deepest point of a kidney, which lies in one pole, to its centroid.
 _RECENTRINGS = 3
 
 
@@ -26,9 +27,13 @@ class Window(NamedTuple):
 
 
 def find_window(frame: Frame, limits: Limits, evidence: Tensor, spacing: Tensor) -> Window:
-    """Start at the deepest point of the probabilities in channel 0, and drift to the centroid."""
-    inside = evidence[:, :1] > 0.5
-    depth = distance_map(inside, spacing, frame.radius) - evidence[:, :1]
+    """Start at the deepest point of the structures' union, and drift to the centroid.
+
+    `evidence` holds each structure's probability, then one channel more.
+    """
+    union = _union(evidence[:, :-1])
+    inside = union > 0.5
+    depth = distance_map(inside, spacing, frame.radius) - union
     body = inside.to(evidence.dtype)
     index, centre = depth.flatten(1).argmin(1), []
     for size in reversed(evidence.shape[2:]):
@@ -42,21 +47,25 @@ def find_window(frame: Frame, limits: Limits, evidence: Tensor, spacing: Tensor)
     steps = (scale * grid.spacing)[:, None].expand_as(spacing)
     for _ in range(_RECENTRINGS):
         drift = _moments(resample(body, spacing, pose, grid), steps).centroid
-        pose = pose._replace(translation=pose.translation + drift)
+        pose = Pose(pose.rotation, pose.translation + drift, scale)
     return Window(resample(evidence, spacing, pose, grid), steps, pose.translation)
 
 
 def first_guesses(search: OrientationSearch, limits: Limits, window: Window) -> list[Pose]:
     """Poses within the window: the best orientation, in each of its flips."""
-    frame, probability = search.frame, window.evidence[:, :1]
-    moments = _moments((2 * probability - 0.5).clamp(0, 1), window.spacing)
+    frame, probability = search.frame, window.evidence[:, :-1]
+    moments = _moments((2 * _union(probability) - 0.5).clamp(0, 1), window.spacing)
     sdm = distance_map(probability > 0.5, window.spacing, None).to(probability.dtype)
     axes = search(sdm, window.spacing, moments)[0].unbind(2)
     scale = _size(frame, limits, moments)
     return [
         Pose(torch.stack(list(map(torch.mul, axes, signs)), 2), moments.centroid, scale)
-        for signs in itertools.product([1, -1], repeat=frame.dims)
+        for signs in itertools.product(*[[1, -1]] * frame.dims)
     ]
+
+
+def _union(probability: Tensor) -> Tensor:
+    return probability.sum(1, keepdim=True).clamp(max=1)
 
 
 def _moments(cube: Tensor, spacing: Tensor) -> Moments:
@@ -68,4 +77,4 @@ def _moments(cube: Tensor, spacing: Tensor) -> Moments:
 
 
 def _size(frame: Frame, limits: Limits, moments: Moments) -> Tensor:
-    return (moments.radius / frame.radius).clamp(*limits.plausible_scales)
+    return (ball_radius(moments) / frame.radius).clamp(*limits.plausible_scales)

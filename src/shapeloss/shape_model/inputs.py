@@ -76,3 +76,11 @@ def in_right_units(models: Sequence["ShapeModel"], spacing: Tensor, size: Sequen
     widest_step = min([m.frame.radius * m.limits.largest_scale for m in models]) * _WIDEST_VOXEL
     view = torch.stack([spacing[:, axis] * n for axis, n in enumerate(size)]).amax(0)
     return ~((view <= least_view) | (spacing.amin(1) >= widest_step))
+
+
+def host_spacings(
+    model: "ShapeModel", spacing: Spacing | None, shape: tuple[int, ...]
+) -> list[tuple[float, ...]]:
+    """`read_model_spacing` for the images `(B, *S)` of this shape, as Python floats."""
+    like = torch.empty((), dtype=torch.float64).expand(shape[0], 1, *shape[1:])
+    return list(map(tuple, read_model_spacing(model, spacing, like).tolist()))

@@ -1,22 +1,39 @@
 """Splitting a label map into its organs, such as the two kidneys."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 import torch
+from torch import Tensor
 
-from shapeloss.geometry.components import Box, Pieces, bounding_box, find_pieces, grow_box, nest_box
+from shapeloss.distance import distance_map
+from shapeloss.geometry.components import (
+    Box,
+    Pieces,
+    bounding_box,
+    box_centre,
+    find_pieces,
+    grow_box,
+    nest_box,
+)
 from shapeloss.geometry.exposure import is_cut
 from shapeloss.geometry.moments import UNIT_BALL
+from shapeloss.shape_model.frame import TRUNCATION
 from shapeloss.shape_model.structures import Structures, select_labels
 
 # A piece with this share of the largest one's volume is an organ too, as the other kidney is. Far
 # from it, the second share is enough: a kidney may have an eighth of a tumour kidney's volume.
 _LEAST_SHARE, _LEAST_SHARE_APART = 0.25, 0.05
 # A small piece within this many radii of an organ is a part of it.
-_NEAR = 0.5
+NEAR = 0.5
+# The most that an end slice of a whole organ holds, as a share of its largest slice. Round ends
+# reach a half on coarse grids.
+_WIDEST_END = 0.7
+# Room for the truncation, in radii, after the changes of scale that finding a pose makes.
+_MARGIN = 1.5 * TRUNCATION
 
 
 class Instance(NamedTuple):
@@ -72,29 +89,61 @@ def split_instances(
     region = bounding_box(union)
     if region is None:
         return []
-    tight = _is_tight_crop(union) or (structures is not None and _is_tight_crop(labels > 0))
-    # One voxel more, so that a crop's side meets an organ only at the image's border.
-    region = grow_box(region, 1, labels.shape)
     values, union = labels[region], union[region]
     masks = union[None]
     if structures is not None:
         masks = np.stack([select_labels(values, chosen) for chosen in structures])
     pieces = find_pieces(union)
-    held = np.stack([pieces.count(mask) for mask in masks])
-
     organs = []
-    for group in _group(pieces, held, spacing, most):
+    for group in _group(pieces, np.stack([pieces.count(mask) for mask in masks]), spacing, most):
         box = pieces.box(group)
-        around = grow_box(box, 1, union.shape)
-        own = masks[:, *around] & pieces.mask(group, around)
-        cut = _are_cut(own, select_labels(values[around], ignored), spacing, at_border=not tight)
-        crop = masks[:, *box] & pieces.mask(group, box)
-        largest = held[:, group].sum(1).argmax()
-        organs.append(Instance(crop, nest_box(box, region), cut[largest], any(cut)))
+        own = masks[:, *box] & pieces.mask(group, box)
+        organs.append(take_instance(own, nest_box(box, region), labels, spacing, ignored))
     return organs
 
 
-def ball_radius(volume: float, dims: int) -> float:
+def take_instance(
+    masks: np.ndarray,
+    box: Box,
+    labels: np.ndarray,
+    spacing: Sequence[float],
+    ignored: Sequence[int] = (),
+) -> Instance:
+    """The organ whose structures are `masks`, within `box` of a label map."""
+    # One voxel more, so that the crop's side meets the organ only at the image's border.
+    around = grow_box(box, 1, labels.shape)
+    sides = zip(box, around, strict=True)
+    wide = np.pad(masks, [(0, 0), *((a.start - b.start, b.stop - a.stop) for a, b in sides)])
+    hidden = select_labels(labels[around], ignored)
+    cut = _are_cut(wide, hidden, spacing, at_border=not _is_tight_crop(labels))
+    largest = np.argmax([np.count_nonzero(mask) for mask in masks])
+    return Instance(masks, box, cut[largest], any(cut))
+
+
+def distance_maps(
+    organ: Instance,
+    shape: Sequence[int],
+    steps: Sequence[float],
+    device: torch.device | str = "cpu",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The maps `(1, C, *crop)` around an organ, their spacing, and their centre in the image."""
+    volume = np.count_nonzero(organ.masks.any(0)) * math.prod(steps)
+    margin = _MARGIN * _radius(volume, len(steps))
+    padding = np.array([[int(margin / step) + 1] * 2 for step in steps])
+    if organ.exposed:
+        # As in `encode`, the image's border is no surface: a structure that meets it goes on, and
+        # closes as far beyond it as it is deep there.
+        ends = zip(organ.box, shape, strict=True)
+        padding *= [[part.start > 0, part.stop < size] for part, size in ends]
+    centre = (box_centre(organ.box, shape) + (padding[:, 1] - padding[:, 0]) / 2) * steps
+    spacing, centre = torch.tensor(
+        np.array([[steps], [centre]]), dtype=torch.float32, device=device
+    )
+    padded = torch.from_numpy(np.pad(organ.masks, [(0, 0), *padding])).to(device)
+    return distance_map(padded[None], spacing, margin), spacing, centre
+
+
+def _radius(volume: float, dims: int) -> float:
     """The radius of the disc or ball of this volume."""
     return (volume / UNIT_BALL[dims]) ** (1 / dims)
 
@@ -114,8 +163,8 @@ def _group(
             break
         if first[piece] >= _LEAST_SHARE or not near[piece]:
             seeds.append(piece)
-            radius = ball_radius(pieces.sizes[piece] * np.prod(spacing), len(spacing))
-            near |= pieces.gaps(piece, spacing) <= _NEAR * radius
+            radius = _radius(pieces.sizes[piece] * np.prod(spacing), len(spacing))
+            near |= pieces.gaps(piece, spacing) <= NEAR * radius
     centres = pieces.corners.mean(1) * spacing
     nearest = np.linalg.norm(centres[:, None] - centres[seeds], axis=2).argmin(1)
     nearest[seeds] = range(len(seeds))  # a ring and its core share their centre
@@ -137,7 +186,10 @@ def _are_cut(
     return is_cut(inside, steps, hidden_contact=touched).tolist()
 
 
-def _is_tight_crop(mask: np.ndarray) -> bool:
-    """Organs cropped to their bounding box touch every side, but fill little of them."""
-    sides = [np.moveaxis(mask, axis, 0)[end] for axis in range(mask.ndim) for end in (0, -1)]
-    return all(side.any() for side in sides) and sum(map(np.mean, sides)) < len(sides) / 2
+def _is_tight_crop(labels: np.ndarray) -> bool:
+    """Organs cropped to their bounding box touch every side, but taper towards each."""
+    stacks = [np.moveaxis(labels, axis, 0) for axis in range(labels.ndim)]
+    if not all((stack[end] > 0).any() for stack in stacks for end in (0, -1)):
+        return False
+    areas = [(stack > 0).sum(tuple(range(1, labels.ndim))) for stack in stacks]
+    return all(max(area[0], area[-1]) < _WIDEST_END * area.max() for area in areas)

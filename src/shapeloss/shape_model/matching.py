@@ -5,12 +5,13 @@ is a robust fit instead: Gauss-Newton steps on pose and modes together, in which
 surface pulls harder for being further off than a narrow band. Nothing here waits for the device.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shapeloss.geometry.linear import solve_positive
 from shapeloss.geometry.moments import measure_moments
 from shapeloss.geometry.pose import Pose, concatenate_poses, pose_from_parameters
 from shapeloss.geometry.sampling import Grid, per_sample, resample, resample_distances
@@ -18,10 +19,11 @@ from shapeloss.shape_model.alignment import SpatialTransformer
 from shapeloss.shape_model.initialization import find_window, first_guesses
 from shapeloss.shape_model.jacobian import pose_jacobian
 from shapeloss.shape_model.limits import Limits
-from shapeloss.shape_model.pca import ShapeBasis
 
-# Networks trained on few scans are overconfident, so evidence grows only linearly up to this.
-_CERTAIN_ODDS = 4.0
+if TYPE_CHECKING:
+    from shapeloss.shape_model.model import ShapeModel
+
+# Every flip gets a rough fit, and the best a fine one. More steps gain nothing on validation scans.
 _ROUGH_MODES, _ROUGH_STEPS, _FINE_STEPS = 8, 5, 3
 # The bands' half widths, as shares of the model's truncation.
 _ROUGH_BAND, _FINE_BAND = 0.9, 0.6
@@ -41,40 +43,54 @@ class _Candidate(NamedTuple):
 
 @torch.no_grad()
 def match_shape(
-    transformer: SpatialTransformer,
-    basis: ShapeBasis,
-    limits: Limits,
-    odds: Tensor,
+    model: "ShapeModel",
+    probability: Tensor,
     spacing: Tensor,
+    visible: Tensor | None = None,
+    centre: Tensor | float = 0.0,
 ) -> Tensor:
-    """The distance map of the match to log-odds `(B, 1, *S)`, in units of the truncation."""
-    frame, batch = transformer.frame, len(odds)
-    probability = (odds / (2 * _CERTAIN_ODDS)).add_(0.5).clamp_(0, 1)
-    # The second channel says what is in view; beyond the border nothing is known.
-    evidence = torch.cat([probability, torch.ones_like(probability)], 1)
-    evidence = F.pad(evidence, [1, 1] * frame.dims)
-    mean = basis.mean.to(probability.dtype)
+    """The distance maps `(B, C, *S)` of the best match, in units of the truncation.
+
+    Args:
+        model: On the device of the rest.
+        probability: Of each structure, `(B, C, *S)`; 0 wherever `visible` is.
+        spacing: `(B, D)`.
+        visible: `(B, 1, *S)`: 1 where the probabilities count, and 0 where anything may be.
+        centre: Where the centre `(B, D)` of a crop lies in its image, for models without a pose.
+    """
+    transformer, basis, limits = model.transformer, model.basis, model.limits
+    frame, batch = transformer.frame, len(probability)
+    # The last channel says what is in view; beyond the border nothing is known.
+    visible = torch.ones_like(probability[:, :1]) if visible is None else visible
+    evidence = F.pad(torch.cat([probability, visible], 1), [1, 1] * frame.dims)
+    mean = basis.mean.to(probability.dtype).view(basis.shape)
     modes = (basis.modes * per_sample(basis.deviations, basis.modes)).to(mean.dtype)
+    modes = modes.view(-1, *basis.shape)
     fine = _Descent(transformer, limits, frame.grid, mean, modes, _FINE_BAND)
     if transformer.search is None:
-        fixed = transformer(probability, spacing, moments=measure_moments(probability, spacing))
-        start = _Candidate(fixed.pose, mean.new_zeros(batch, 0))
-        start = fine.run(start, evidence, spacing, _ROUGH_STEPS)
+        moments = measure_moments(visible, spacing)
+        pose = transformer(visible, spacing, moments=moments).pose
+        pose = Pose(pose.rotation, pose.translation - centre, pose.scale)
+        start = fine.run(
+            _Candidate(pose, mean.new_zeros(batch, 0)), evidence, spacing, _ROUGH_STEPS
+        )
     else:
         mean, modes = frame.coarsen(mean), frame.coarsen(modes[:_ROUGH_MODES])
         rough = _Descent(transformer, limits, frame.coarse_grid, mean, modes, _ROUGH_BAND)
         window = find_window(frame, limits, evidence, spacing)
         guesses = first_guesses(transformer.search, limits, window)
-        views, steps = (torch.cat([part] * len(guesses)) for part in window[:2])
+        views, steps = (
+            torch.cat([part] * len(guesses)) for part in (window.evidence, window.spacing)
+        )
         tries = _Candidate(concatenate_poses(guesses), mean.new_zeros(len(views), 0))
         tries = rough.run(tries, views, steps, _ROUGH_STEPS)
         winner = rough.cost(tries, views, steps).view(len(guesses), batch).argmin(0)
         rows = winner * batch + torch.arange(batch, device=winner.device)
         pose = tries.pose.select(rows)
-        pose = pose._replace(translation=pose.translation + window.centre)
+        pose = Pose(pose.rotation, pose.translation + window.centre, pose.scale)
         start = _Candidate(pose, tries.deviations[rows])
     match = fine.run(start, evidence, spacing, _FINE_STEPS)
-    aligned = fine.distances(match).view(batch, 1, *frame.shape)
+    aligned = fine.distances(match).view(batch, *basis.shape)
     image = Grid(tuple(probability.shape[2:]), spacing)
     sdm = resample_distances(aligned, frame.step, match.pose.inverse(), image)
     return sdm / per_sample(match.pose.scale * frame.truncation, sdm)
@@ -97,7 +113,7 @@ class _Descent:
         self.grid, self.step, self.radius = grid, grid.spacing, frame.radius
         self.mean, self.modes = mean.flatten(), modes.flatten(1)
         self.band, self.scales = band * frame.truncation, limits.plausible_scales
-        by_pose = pose_jacobian(mean[None], self.step, frame.radius)[0]
+        by_pose = pose_jacobian(mean, self.step, frame.radius).transpose(0, 1)
         if transformer.search is None:
             by_pose = torch.zeros_like(by_pose)
         self.pose_size = len(by_pose)
@@ -116,7 +132,7 @@ class _Descent:
     def run(self, start: _Candidate, evidence: Tensor, spacing: Tensor, steps: int) -> _Candidate:
         """Improve `start`, whose missing modes begin at zero."""
         missing = len(self.modes) - start.deviations.shape[1]
-        now = start._replace(deviations=F.pad(start.deviations, [0, missing]))
+        now = _Candidate(start.pose, F.pad(start.deviations, [0, missing]))
         for _ in range(steps):
             sdm, inside, seen, visible = self._compare(now, evidence, spacing)
             weight = (sdm.abs() < self.band) * self.share
@@ -125,10 +141,10 @@ class _Descent:
             pull = (weight * excess * self.width) @ self.slopes.mT - prior * self._departures(now)
             curvature = ((weight * visible)[:, None] * self.slopes) @ self.slopes.mT
             curvature = curvature + torch.diag_embed(prior + self.damping)
-            change = torch.linalg.solve_ex(curvature, pull[..., None]).result
+            change = solve_positive(curvature, pull[..., None])
             move, deform = change[..., 0].split([self.pose_size, len(self.modes)], 1)
             pose = now.pose.compose(pose_from_parameters(move, self.radius))
-            pose = pose._replace(scale=pose.scale.clamp(*self.scales))
+            pose = Pose(pose.rotation, pose.translation, pose.scale.clamp(*self.scales))
             now = _Candidate(pose, now.deviations + deform)
         return now
 
@@ -148,8 +164,9 @@ class _Descent:
         self, candidate: _Candidate, evidence: Tensor, spacing: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         sdm = self.distances(candidate)
-        seen, visible = resample(evidence, spacing, candidate.pose, self.grid).flatten(2).unbind(1)
-        return sdm, (0.5 - sdm / self.step).clamp(0, 1), seen, visible
+        view = resample(evidence, spacing, candidate.pose, self.grid)
+        seen, visible = view[:, :-1], view[:, -1:].expand_as(view[:, :-1])
+        return sdm, (0.5 - sdm / self.step).clamp(0, 1), seen.flatten(1), visible.flatten(1)
 
     def _prior(self, excess: Tensor) -> Tensor:
         """The weight of each squared departure. Squaring `excess` discounts mere softness."""

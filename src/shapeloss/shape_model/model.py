@@ -2,43 +2,42 @@
 
 import copy
 import functools
-import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, overload
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shapeloss._utils.checks import Problem, gate
-from shapeloss._utils.logits import log_odds, read_logits, read_structure, structure_classes
 from shapeloss._utils.module import Module
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off, to_float32
-from shapeloss.distance import distance_map
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.sampling import Grid, per_sample, resample
 from shapeloss.shape_model.alignment import SpatialTransformer
 from shapeloss.shape_model.completion.pipeline import complete_labels
+from shapeloss.shape_model.explanation import ScoreReport, explain_batch
 from shapeloss.shape_model.file_format import read_model, write_model
 from shapeloss.shape_model.frame import Frame
 from shapeloss.shape_model.inputs import read_maps, read_model_spacing, read_pose
 from shapeloss.shape_model.limits import Limits
-from shapeloss.shape_model.matching import match_shape
 from shapeloss.shape_model.neighbours import paint_labels, reconcile
 from shapeloss.shape_model.pca import ShapeBasis
-from shapeloss.shape_model.refinement import DEFAULT_STRENGTH, shift_odds, vote
-from shapeloss.shape_model.scoring import overlap_with_reconstruction, unusualness
+from shapeloss.shape_model.refinement.batch import refine_batch
+from shapeloss.shape_model.refinement.report import RefineReport
 from shapeloss.shape_model.structures import Structures
 from shapeloss.shape_model.summary import FitSummary
+from shapeloss.shape_model.topology import Topology
 from shapeloss.shape_model.usual_poses import UsualPose, find_usual_poses
 
-# Background around a mask, so that a tight and a loose crop score alike.
-_MARGIN = 4
-# Logits up to this size can be subtracted again, to three decimals in float32.
-_LARGEST_LOGIT = 1e4
+Labels: TypeAlias = int | Sequence[int | Sequence[int]] | None
+
+_HOST = torch.device("cpu")
+# The share of the fit's own images that `threshold` calls unusual, and its least value: a few masks
+# understate how far the next may lie.
+_FALSE_ALARMS, _LEAST_THRESHOLD = 0.05, 1.5
 
 
 class ShapeCode(NamedTuple):
@@ -109,6 +108,17 @@ class ShapeModel(Module):
         """How the organs lay in the images of the fit: by instance, commonest way first."""
         return find_usual_poses(self.summary, self.frame.radius)
 
+    @functools.cached_property
+    def topology(self) -> Topology:
+        """How many organs, pieces and holes the masks of the fit had."""
+        return Topology.of(self.summary, self.basis.mean.numpy(force=True))
+
+    @property
+    def threshold(self) -> float:
+        """The `score` above which a case is unusual. About 5% of the fit's images are."""
+        usual = np.quantile(self.summary.held_out_scores, 1 - _FALSE_ALARMS / self.instances)
+        return max(float(usual), _LEAST_THRESHOLD)
+
     @property
     def spacing(self) -> tuple[float, ...] | None:
         """The spacing of the fit, or `None` if calls must give their own.
@@ -160,14 +170,14 @@ class ShapeModel(Module):
             grid = Grid(tuple(shape), read_model_spacing(model, spacing, image, model._fault))
             pose = read_pose(code.pose, coefficients, frame.dims)
             sdm = resample(model.basis.reconstruct(coefficients), frame.step, pose.inverse(), grid)
-            return reconcile(sdm, self.summary, frame) * per_sample(pose.scale, sdm)
+            return reconcile(sdm, self.summary, frame.truncation) * per_sample(pose.scale, sdm)
 
     def label_map(self, coefficients: Tensor | None = None) -> Tensor:
         """The labels `(*G,)` on the model's grid of the shape `(K,)`; by default, of the mean."""
         if coefficients is None:
             coefficients = torch.zeros_like(self.basis.deviations)
         sdm = self.on(coefficients.device).basis.reconstruct(to_float32(coefficients)[None])
-        return paint_labels(reconcile(sdm, self.summary, self.frame), self.structures)[0]
+        return paint_labels(reconcile(sdm, self.summary, self.frame.truncation), self.structures)[0]
 
     def standardize(
         self, image: Tensor, pose: Pose, *, spacing: Spacing | None = None, zoom: int = 1
@@ -181,73 +191,95 @@ class ShapeModel(Module):
             steps = read_model_spacing(self, spacing, image, self.on(image.device)._fault)
             return resample(image, steps, read_pose(pose, image, frame.dims), grid)
 
-    @torch.no_grad()
+    @overload
     def refine(
         self,
-        logits: Tensor,
+        prediction: Tensor,
+        *,
+        spacing: Spacing | None = ...,
+        labels: Labels = ...,
+        strength: float = ...,
+        report: Literal[False] = ...,
+    ) -> Tensor: ...
+
+    @overload
+    def refine(
+        self,
+        prediction: Tensor,
+        *,
+        spacing: Spacing | None = ...,
+        labels: Labels = ...,
+        strength: float = ...,
+        report: Literal[True],
+    ) -> tuple[Tensor, list[RefineReport]]: ...
+
+    def refine(
+        self,
+        prediction: Tensor,
         *,
         spacing: Spacing | None = None,
-        strength: float = DEFAULT_STRENGTH,
-        labels: int | Sequence[int] | None = None,
-    ) -> Tensor:
-        """Correct a prediction towards the plausible shape that matches it best.
+        labels: Labels = None,
+        strength: float = 1.0,
+        report: bool = False,
+    ) -> Tensor | tuple[Tensor, list[RefineReport]]:
+        """Correct what a network is less sure of than usual, and what breaks the known topology.
 
-        The match votes on each voxel's log-odds: not at all on its surface, and with the full
-        `strength` well inside or outside it. A voxel of which the network is surer than that never
-        changes class. A prediction that is empty, a speck or two organs of similar size comes back
-        unchanged, and so does one that holds a NaN.
+        Each organ is corrected on its own, in a crop, on the CPU. Voxels of classes that the model
+        does not describe never change. A label map is equally sure of every voxel, so only its
+        stray pieces, holes and gaps are mended.
 
         Args:
-            logits: `(B, C, *S)`, from any network.
+            prediction: Logits or probabilities, `(B, C, *S)` or `(C, *S)`; or a label map,
+                `(B, 1, *S)`, `(B, *S)` or `(*S)`. Floats are labels if one channel holds only
+                whole numbers from 0 up.
             spacing: `(D,)` or `(B, D)`.
-            strength: In log-odds. 0 changes nothing; `math.inf` replaces the prediction.
-            labels: The class or classes that the model describes; by default all foreground.
+            labels: The class or classes that the model describes, if they are not those of its fit.
+                A joint model takes one entry for each structure.
+            strength: How much the model's outline counts against the network's doubt. 0 changes
+                nothing, and `math.inf` replaces each organ with its match.
+            report: Whether to return a `RefineReport` for each case as well.
 
         Returns:
-            Logits of the same shape, in float32 at least.
+            A prediction of the same kind and shape, on the same device. Labels keep their type,
+            logits and probabilities are float32 at least, and a `MetaTensor` keeps its metadata.
         """
-        logits = self.read_map(read_logits(logits), "logits", any_channels=True)
-        if not strength >= 0:
-            raise ValueError(f"strength must be 0 or more, but is {strength}.")
-        classes = structure_classes(None if labels is None else read_structure(labels), logits)
-        self = self.on(logits.device)
-        if logits.numel() == 0:
-            return logits
-        if strength == math.inf:
-            logits = logits.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-        with autocast_off(logits.device):
-            odds = log_odds(logits, classes)
-            match = self.match(odds, read_model_spacing(self, spacing, logits))
-            return shift_odds(logits, classes, vote(odds, match, strength))
+        refined, reports = refine_batch(self.on(_HOST), prediction, spacing, labels, strength)
+        return (refined, reports) if report else refined
 
-    def match(self, odds: Tensor, spacing: Tensor) -> Tensor:
-        """`match_shape` of log-odds `(B, 1, *S)` at a spacing `(B, D)`, both checked already."""
-        return match_shape(self.transformer, self.basis, self.limits, odds, spacing)
+    def score(
+        self,
+        mask: Tensor,
+        *,
+        spacing: Spacing | None = None,
+        labels: Labels = None,
+        check_position: bool = False,
+    ) -> Tensor:
+        """How unusual each case is, `(B,)`: about 1 if typical, and infinite if empty.
 
-    @torch.no_grad()
-    def score(self, mask: Tensor, *, spacing: Spacing | None = None) -> Tensor:
-        """How unusual each mask `(B, 1, *S)` is: about 1 for a typical organ, infinite if empty.
+        It needs no ground truth, so it can flag failed segmentations: compare it with `threshold`.
+        It is the score of the most unusual organ's shape and size, plus about 3 for a wrong number
+        of organs, pieces or holes. It is computed on the CPU.
 
-        It needs no ground truth, so it can flag failed segmentations. Positive integers, and floats
-        above one half, are inside.
+        Args:
+            mask: Label maps `(B, 1, *S)`, `(B, *S)` or `(*S)`. Floats are rounded.
+            spacing: `(D,)` or `(B, D)`.
+            labels: As for `refine`. A model without `structures` takes all positive labels.
+            check_position: Whether an organ in an unusual place counts too, as a left kidney on the
+                right does. The images must lie as those of the fit did.
         """
-        inside = self.read_map(mask, "mask") > 0.5
-        self = self.on(inside.device)
-        with autocast_off(inside.device):
-            steps = read_model_spacing(self, spacing, inside)
-            inside = F.pad(inside, [_MARGIN] * 2 * self.frame.dims)
-            sdm = distance_map(inside, steps, None)
-            pose, moments, *_ = self.transformer(sdm, steps)
-            aligned = self.frame.align(sdm, steps, pose, self.frame.grid)
-            volume = moments.volume / pose.scale**self.frame.dims
-            score = unusualness(
-                overlap_with_reconstruction(self.frame, self.basis, aligned, volume[:, None])[:, 0],
-                self.basis.project(aligned) / self.basis.deviations,
-                moments.radius / self.frame.radius,
-                typical_dice=float(np.median(self.summary.held_out_dice)),
-                scale_spread=self.limits.scale_spread,
-            )
-        return torch.where(inside.flatten(1).any(1), score, math.inf)
+        reports = self.explain(mask, spacing=spacing, labels=labels, check_position=check_position)
+        return torch.tensor([r.score for r in reports], dtype=torch.float32, device=mask.device)
+
+    def explain(
+        self,
+        mask: Tensor,
+        *,
+        spacing: Spacing | None = None,
+        labels: Labels = None,
+        check_position: bool = False,
+    ) -> list[ScoreReport]:
+        """Like `score`, but with a verdict and its reasons for each case."""
+        return explain_batch(self.on(_HOST), mask, spacing, labels, check_position)
 
     @torch.no_grad()
     def complete(
@@ -306,9 +338,6 @@ class ShapeModel(Module):
         for other in self._copies.values():
             other.check()
         super().check()
-
-    def read_map(self, image: Tensor, name: str, *, any_channels: bool = False) -> Tensor:
-        return read_maps(image, name, self.frame.dims, None if any_channels else 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_copies": {}}

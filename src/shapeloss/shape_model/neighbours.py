@@ -5,7 +5,6 @@ import itertools
 import torch
 from torch import Tensor
 
-from shapeloss.shape_model.frame import Frame
 from shapeloss.shape_model.structures import Structures
 from shapeloss.shape_model.summary import FitSummary
 
@@ -14,7 +13,7 @@ from shapeloss.shape_model.summary import FitSummary
 _WIDEST_GAP = 0.4
 
 
-def reconcile(sdm: Tensor, summary: FitSummary, frame: Frame) -> Tensor:
+def reconcile(sdm: Tensor, summary: FitSummary, truncation: float) -> Tensor:
     """Make the maps `(B, C, *S)` of a linear model agree as those of a label map do.
 
     Structures that share no label do not overlap, and one whose labels another holds lies inside
@@ -24,7 +23,7 @@ def reconcile(sdm: Tensor, summary: FitSummary, frame: Frame) -> Tensor:
         return sdm
     assert summary.structures is not None
     sets, given = [set(labels) for labels in summary.structures], sdm.unbind(1)
-    gap = _WIDEST_GAP * frame.truncation
+    gap = _WIDEST_GAP * truncation
     pairs = list(itertools.permutations(range(len(sets)), 2))
     apart = [(own, other) for own, other in pairs if not sets[own] & sets[other]]
     maps = list(given)

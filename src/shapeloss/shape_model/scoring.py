@@ -1,13 +1,65 @@
 """How far a shape is from those that the model has seen."""
 
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from shapeloss.shape_model.frame import Frame
+from shapeloss.shape_model.instances import Instance, distance_maps
 from shapeloss.shape_model.pca import ShapeBasis
+
+if TYPE_CHECKING:
+    from shapeloss.shape_model.model import ShapeModel
 
 # Coefficients may go this many standard deviations before a shape counts as implausible.
 PLAUSIBLE_DEVIATIONS = 3.0
+
+
+class Measures(NamedTuple):
+    """One organ against a model.
+
+    Attributes:
+        dice: Of each structure with the nearest plausible shape, `(1, C)`.
+        typical_dice: The same for the organs of the fit, `(C,)`.
+        deviations: Its coefficients in standard deviations, `(1, K)`.
+        scale: `(1,)`.
+        position: Of its centroid in the image, `(D,)`.
+    """
+
+    dice: Tensor
+    typical_dice: Tensor
+    deviations: Tensor
+    scale: Tensor
+    position: np.ndarray
+
+
+def measure_organ(
+    model: "ShapeModel",
+    organ: Instance,
+    shape: tuple[int, ...],
+    steps: tuple[float, ...],
+    stray: float = 0.0,
+) -> Measures:
+    """Encode an organ of an image of `shape`. A share of `stray` volume counts against its Dice."""
+    frame, basis, summary = model.frame, model.basis, model.summary
+    sdm, spacing, centre = distance_maps(organ, shape, steps)
+    pose, moments, *_ = model.transformer(sdm, spacing)
+    if model.transformer.search is None:  # its frame is tied to the image's centre
+        pose = pose._replace(translation=pose.translation - centre)
+    aligned = frame.align(sdm, spacing, pose, frame.grid)
+    volumes = (sdm < 0).flatten(2).sum(2) * spacing.prod() * (1 + stray) / pose.scale**frame.dims
+    held_out = summary.structure_dice
+    return Measures(
+        overlap_with_reconstruction(frame, basis, aligned, volumes),
+        torch.as_tensor(
+            np.median(summary.held_out_dice[:, None] if held_out is None else held_out, 0)
+        ),
+        basis.project(aligned) / basis.deviations,
+        moments.radius / frame.radius,
+        (moments.centroid + centre)[0].numpy(),
+    )
 
 
 def overlap_with_reconstruction(
@@ -15,7 +67,7 @@ def overlap_with_reconstruction(
 ) -> Tensor:
     """The Dice `(B, C)` between aligned maps and the nearest plausible shapes.
 
-    `volume`, the masks' own in the model's units, counts the parts that lie beyond the grid.
+    `volume` `(B, C)`, the masks' own in the model's units, counts what lies beyond the grid.
     """
     bound = PLAUSIBLE_DEVIATIONS * basis.deviations
     rebuilt = basis.reconstruct(basis.project(aligned).clamp(-bound, bound))
@@ -27,14 +79,19 @@ def overlap_with_reconstruction(
     return torch.where(total > 0, 2 * (inside & rebuilt_inside).sum(2) / total.clamp(min=1), 1.0)
 
 
-def unusualness(
-    dice: Tensor, deviations: Tensor, scale: Tensor, typical_dice: float, scale_spread: float
-) -> Tensor:
-    """The root mean square `(B,)` of three departures, each about 1 for a typical organ.
+def departures(
+    dice: Tensor, typical_dice: Tensor, deviations: Tensor, scale: Tensor, scale_spread: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Three ways to be unusual, each about 1 for a typical organ.
 
-    They are the part that the modes cannot rebuild, the coefficients `deviations` `(B, K)` in
-    standard deviations, and the size.
+    They are the part `(B, C)` of each structure that the modes cannot rebuild, the size `(B,)` of
+    the coefficients `deviations` `(B, K)` in standard deviations, and the organ's size `(B,)`.
     """
-    unexplained = (1 - dice) / max(1 - typical_dice, 0.01)
-    size = scale.log() / scale_spread
-    return ((unexplained.square() + deviations.square().mean(1) + size.square()) / 3).sqrt()
+    # No grid rebuilds to better than 1%, so a smaller typical error is luck.
+    unexplained = (1 - dice) / (1 - typical_dice).clamp(min=0.01)
+    return unexplained, deviations.square().mean(1).sqrt(), scale.log() / scale_spread
+
+
+def unusualness(unexplained: Tensor, modes: Tensor, size: Tensor) -> Tensor:
+    """The root mean square `(B,)` of the three `departures`."""
+    return ((unexplained.square().mean(1) + modes.square() + size.square()) / 3).sqrt()

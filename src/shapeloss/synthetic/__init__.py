@@ -1,5 +1,6 @@
 """Seeded phantoms whose truth is known, for tests, demos and benchmarks."""
 
+from shapeloss.synthetic.heart import heart_labels
 from shapeloss.synthetic.kidney import KIDNEY_MODES, KidneyShape, kidney_shape
 from shapeloss.synthetic.oct import OCTVolume, oct_volume
 from shapeloss.synthetic.ultrasound import ultrasound_image
@@ -8,6 +9,7 @@ __all__ = [
     "KIDNEY_MODES",
     "KidneyShape",
     "OCTVolume",
+    "heart_labels",
     "kidney_shape",
     "oct_volume",
     "ultrasound_image",

@@ -121,7 +121,7 @@ class _Image:
             centre = torch.as_tensor(box_centre(box, self.labels.shape)).float() * self.spacing
             crop = Grid(self.labels[box].shape, self.spacing[None])
             distance, deviation = render(self.space, posterior, seen, centre, crop)
-            distance = reconcile(distance, self.model.summary, frame)
+            distance = reconcile(distance, self.model.summary, frame.truncation)
             return box, torch.special.ndtr(-distance / deviation)[0]
 
         box, inside = draw(posterior)

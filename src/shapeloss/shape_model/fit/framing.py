@@ -8,8 +8,8 @@ from torch import Tensor
 from shapeloss.geometry.moments import principal_axes
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.sampling import Grid, centred_positions, resample_distances
-from shapeloss.shape_model.fit.training_shapes import TRUNCATION, TrainingShapes
-from shapeloss.shape_model.frame import Frame
+from shapeloss.shape_model.fit.training_shapes import TrainingShapes
+from shapeloss.shape_model.frame import TRUNCATION, Frame
 
 # Enough that the grid is not what limits the Dice of a rebuilt kidney or heart.
 DEFAULT_CELLS = {2: 6_000, 3: 30_000}

@@ -30,7 +30,7 @@ from shapeloss.shape_model.fit.training_shapes import TrainingShapes
 from shapeloss.shape_model.limits import spread_of
 from shapeloss.shape_model.model import ShapeModel
 from shapeloss.shape_model.neighbours import paint_labels
-from shapeloss.shape_model.scoring import unusualness
+from shapeloss.shape_model.scoring import departures, unusualness
 from shapeloss.shape_model.structures import read_structures
 from shapeloss.shape_model.summary import FitSummary
 
@@ -169,8 +169,7 @@ def _fit_modes(
     dice, deviations = cross_validate(aligned, frame, len(basis.modes))
     scales = shapes.moments.radius / frame.radius
     spread = spread_of(scales.cpu().numpy())
-    mean_dice = dice.mean(1)
-    scores = unusualness(mean_dice, deviations, scales, mean_dice.quantile(0.5).item(), spread)
+    scores = unusualness(*departures(dice, dice.quantile(0.5, 0), deviations, scales, spread))
     unusual = scores.argsort(descending=True, stable=True)[:_UNUSUAL_ORGANS]
     arrays = {
         "variance_ratios": ratios,
@@ -178,7 +177,7 @@ def _fit_modes(
         "translations": poses.translation + shapes.centre,
         "scales": scales,
         "overlaps": torch.cat([placement.overlap for placement in placements]),
-        "held_out_dice": mean_dice,
+        "held_out_dice": dice.mean(1),
         "held_out_scores": scores,
         "occupancy": (aligned / -frame.step).add_(0.5).clamp_(0, 1).mean(0),
         "structure_dice": dice,

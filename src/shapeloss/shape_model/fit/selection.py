@@ -148,10 +148,16 @@ class Selection:
         typical = _median([organ.volume for organ in organs])
         counts = Counter(organ.source for organ in organs)
         usual, kept = _usual_count(counts), []
+        # Where a sizeable piece is too many, an organ is broken, and any other may be its rest.
+        broken = {
+            organ.source
+            for organ in organs
+            if counts[organ.source] > usual
+            and _LEAST_BESIDE <= organ.volume / typical < _LEAST_SURPLUS
+        }
         for organ in organs:
-            count = counts[organ.source]
-            least = 0 if count == 1 else _LEAST_BESIDE if count <= usual else _LEAST_SURPLUS
-            if organ.volume >= least * typical or (organ.cut and count <= usual):
+            expected = counts[organ.source] == 1 or (organ.cut and counts[organ.source] <= usual)
+            if organ.source not in broken and (expected or organ.volume >= _LEAST_BESIDE * typical):
                 kept.append(organ)
             else:
                 self.left_out[organ.name] = FRAGMENT

@@ -3,21 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
-from shapeloss.distance import distance_map
-from shapeloss.geometry.components import box_centre
 from shapeloss.geometry.moments import Moments, measure_moments
 from shapeloss.geometry.pose import rotated_by
 from shapeloss.geometry.sampling import Grid, resample_distances
-from shapeloss.shape_model.instances import Instance
+from shapeloss.shape_model.instances import Instance, distance_maps
 
-# Aligned maps level off at this share of the organ's radius. That is about as far as surfaces stray
-# from the mean's, so the maps stay linear in a deformation, and the far field stays out of the PCA.
-TRUNCATION = 0.3
 # Samples along each axis: about 1.5 times as fine as the default grid of a model.
 _SIDES = {2: 160, 3: 48}
 _BATCH = 32
@@ -54,32 +47,13 @@ def reduce_organ(
     organ: Instance, shape: Sequence[int], steps: Sequence[float], device: torch.device
 ) -> TrainingShapes:
     """One organ of an image of `shape`, whose spacing is `steps`."""
-
-    def row(values: ArrayLike) -> Tensor:
-        return torch.tensor(np.array([values]), dtype=torch.float32, device=device)
-
-    dims, spacing = len(steps), row(steps)
-    moments = measure_moments(row(organ.masks.any(0, keepdims=True)), spacing)
-    # Room for the truncation, after the changes of scale that registration and training make.
-    margin = 1.5 * TRUNCATION * moments.radius.item()
-    padding = np.array([[int(margin / step) + 1] * 2 for step in steps])
-    extent = row(organ.masks.shape[1:] + padding.sum(1) - 1) * spacing
-    if organ.exposed:
-        # As in `encode`, the image's border is no surface: a structure that meets it goes on, and
-        # closes as far beyond it as it is deep there.
-        ends = zip(organ.box, shape, strict=True)
-        padding *= [[part.start > 0, part.stop < size] for part, size in ends]
-    padded = torch.from_numpy(np.pad(organ.masks, [(0, 0), *padding])).to(device)
-    sdm = distance_map(padded[None], spacing, margin)
-
-    grid = Grid((_SIDES[dims],) * dims, extent / (_SIDES[dims] - 1))
+    sdm, spacing, centre = distance_maps(organ, shape, steps, device)
+    moments = measure_moments((sdm.amin(1, keepdim=True) < 0).float(), spacing)
+    side = _SIDES[len(steps)]
+    finer = (torch.tensor([sdm.shape[2:]], device=device) - 1) * spacing / (side - 1)
     unmoved = rotated_by(torch.diag_embed(torch.ones_like(spacing)))
-    pose = unmoved._replace(translation=row(padding[:, 0] - padding[:, 1]) * spacing / 2)
-    assert isinstance(grid.spacing, Tensor)
-    centre = row(box_centre(organ.box, shape)) * spacing
-    return TrainingShapes(
-        resample_distances(sdm, spacing, pose, grid), grid.spacing, centre, moments
-    )
+    reduced = resample_distances(sdm, spacing, unmoved, Grid((side,) * len(steps), finer))
+    return TrainingShapes(reduced, finer, centre, moments)
 
 
 def join_shapes(shapes: list[TrainingShapes]) -> TrainingShapes:

@@ -1,0 +1,1 @@
+"""Joint models, `refine` and `score` on real label files."""

@@ -1,0 +1,47 @@
+"""Small U-Nets trained on echo frames, whose predictions `refine` and `score` are tried on."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.accuracy.cache import CACHE, cached
+from benchmarks.accuracy.training import LEARNING_RATE, predict
+from benchmarks.partial.datasets import ECHO, Cases, Parts
+from shapeloss import DiceCrossEntropyLoss
+from shapeloss.demo.unet import UNet
+
+FRAMES = 10
+
+
+def labelled_frames(parts: Parts, seed: int, frames: int = FRAMES) -> Cases:
+    """All training frames, or one each of a few patients, whom the seed draws."""
+    if frames == len(parts.training.names):
+        return parts.training
+    rng, patients = np.random.default_rng(seed), np.array(parts.training.patients)
+    chosen = rng.choice(np.unique(patients), frames, replace=False)
+    return parts.training.select(rng.choice(np.flatnonzero(patients == name)) for name in chosen)
+
+
+def echo_logits(parts: Parts, seed: int, split: str, frames: int = FRAMES) -> Tensor:
+    """The logits `(N, 4, 64, 64)` of one seed's network on the validation or test frames."""
+    torch.manual_seed(seed)
+    net = UNet(2, 1, ECHO.classes, (8, 16, 32, 64)).to(memory_format=torch.channels_last)
+    path = CACHE / "anatomy" / f"echo-{frames}_seed-{seed}.pt"
+    labelled = labelled_frames(parts, seed, frames)
+    net.load_state_dict(cached(path, lambda: _train(net, labelled, seed)))
+    return predict(net, getattr(parts, split).images)
+
+
+def _train(net: UNet, frames: Cases, seed: int) -> dict[str, Tensor]:
+    generator, criterion = torch.Generator().manual_seed(seed), DiceCrossEntropyLoss()
+    optimizer = torch.optim.Adam(net.parameters(), LEARNING_RATE, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, ECHO.steps)
+    for _ in range(ECHO.steps):
+        rows = torch.randperm(len(frames.names), generator=generator)[: ECHO.batch_size]
+        images, labels = ECHO.augmentation(frames.images[rows], frames.labels[rows], generator)
+        logits = net(images.contiguous(memory_format=torch.channels_last)).contiguous()
+        optimizer.zero_grad()
+        criterion(logits, labels).backward()
+        optimizer.step()
+        schedule.step()
+    return net.state_dict()

@@ -1,0 +1,161 @@
+"""`ShapeModel.score` and `explain`: how unusual a whole label map is, and why."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shapeloss._utils.spacing import Spacing
+from shapeloss._utils.tensors import autocast_off
+from shapeloss.geometry.components import count_topology
+from shapeloss.shape_model.classes import named_structures, read_label_maps
+from shapeloss.shape_model.inputs import host_spacings, require_tensor
+from shapeloss.shape_model.instances import Instance
+from shapeloss.shape_model.limits import NEGLIGIBLE_SHARE
+from shapeloss.shape_model.organs import Scene
+from shapeloss.shape_model.refinement.report import plural
+from shapeloss.shape_model.scoring import Measures, departures, measure_organ, unusualness
+from shapeloss.shape_model.structures import Structures, name_structure
+from shapeloss.shape_model.topology import Count
+
+if TYPE_CHECKING:
+    from shapeloss.shape_model.model import ShapeModel
+
+# A departure is worth a word from here on: twice the typical one.
+_NOTABLE = 2.0
+# A position counts from this many standard deviations, which 3% of organs reach in 3D.
+_USUAL_SHIFT = 3.0
+
+Reasons = list[tuple[float, str]]
+
+
+@dataclass(frozen=True)
+class ScoreReport:
+    """How unusual one label map is, and why. As text, it is one line.
+
+    Attributes:
+        score: As `ShapeModel.score`.
+        unusual: Whether that is above `ShapeModel.threshold`.
+        organs: How many organs it holds.
+        dice: How well the model rebuilds the worst structure of any of them.
+        reasons: What is unusual, the gravest first.
+
+    Examples:
+        >>> print(ScoreReport(4.02, True, 1, 0.94, ("1 organ in place of 2",)))
+        4.02, unusual: 1 organ in place of 2
+    """
+
+    score: float
+    unusual: bool
+    organs: int
+    dice: float
+    reasons: tuple[str, ...]
+
+    def __str__(self) -> str:
+        verdict = f"{self.score:.2f}, {'unusual' if self.unusual else 'usual'}"
+        return f"{verdict}: {'; '.join(self.reasons)}" if self.reasons else verdict
+
+
+@torch.no_grad()
+def explain_batch(
+    model: "ShapeModel", mask: Tensor, spacing: Spacing | None, labels: Any, check_position: bool
+) -> list[ScoreReport]:
+    """`ShapeModel.explain`, for a model on the CPU."""
+    require_tensor(mask, "mask")
+    maps = read_label_maps(mask, model.frame.dims, "mask")
+    structures = named_structures(model.summary, labels, binary=mask.dtype == torch.bool)
+    if structures is None:
+        maps, structures = maps > 0, ((1,),)
+    steps = host_spacings(model, spacing, maps.shape)
+    with autocast_off(torch.device("cpu")):
+        cases = zip(maps, steps, strict=True)
+        return [_explain(model, case, structures, own, check_position) for case, own in cases]
+
+
+def _explain(
+    model: "ShapeModel",
+    labels: np.ndarray,
+    structures: Structures,
+    spacing: tuple[float, ...],
+    check_position: bool,
+) -> ScoreReport:
+    """The most unusual organ's score, plus the surprise of each wrong count."""
+    scene = Scene(model, labels, structures, spacing)
+    if len(scene.volumes) == 0:
+        missing = name_structure(sorted(set().union(*structures)))
+        return ScoreReport(math.inf, True, 0, 0.0, (f"no voxel has the {missing}",))
+    groups, strays = scene.sort()
+    groups = groups or [np.arange(len(scene.volumes))]
+    counted = _miscount(model.topology.organs, len(groups), "organ", "")
+    sizeable = scene.volumes[strays] >= NEGLIGIBLE_SHARE * scene.volumes[groups[0]].sum()
+    if sizeable.any():
+        pieces = model.topology.pieces[-1]
+        surprise = pieces.surprise(pieces.usual + int(sizeable.sum()))
+        counted.append((surprise, plural(int(sizeable.sum()), "stray piece")))
+
+    scores, overlaps, reasons = [], [], list(counted)
+    for number, group in enumerate(groups, 1):
+        organ = scene.instance(group)
+        stray = scene.volumes[strays].sum() / scene.volumes[group].sum() if number == 1 else 0
+        measures = measure_organ(model, organ, labels.shape, spacing, float(stray))
+        score, why = _judge_shape(model, measures, structures)
+        faults = _judge_topology(model, organ, structures)
+        faults += _judge_position(model, measures.position) if check_position else []
+        scores.append(score + math.hypot(*(weight for weight, _ in counted + faults)))
+        overlaps.append(measures.dice.min().item())
+        prefix = f"organ {number}: " * (len(groups) > 1)
+        reasons += [(weight, prefix + text) for weight, text in faults + why]
+    score = max(scores)
+    unusual = score > model.threshold
+    texts = [text for weight, text in sorted(reasons, reverse=True) if weight >= _NOTABLE]
+    if unusual and not texts:
+        texts = [max(reasons)[1]]
+    return ScoreReport(score, unusual, len(groups), min(overlaps), tuple(texts))
+
+
+def _judge_shape(
+    model: "ShapeModel", measures: Measures, structures: Structures
+) -> tuple[float, Reasons]:
+    found = departures(*measures[:4], model.limits.scale_spread)
+    unexplained, modes, size = found[0][0].tolist(), found[1].item(), found[2].item()
+    reasons = [
+        (modes, f"its modes lie {modes:.1f} standard deviations from the mean"),
+        (abs(size), f"it is {measures.scale.item():.2f} times as wide as usual"),
+    ]
+    for index, labels in enumerate(structures):
+        dice, usual = measures.dice[0, index], measures.typical_dice[index]
+        text = f"{name_structure(labels)} is rebuilt at a Dice of {dice:.2f}, not {usual:.2f}"
+        reasons.append((unexplained[index], text))
+    return unusualness(*found).item(), reasons
+
+
+def _judge_topology(model: "ShapeModel", organ: Instance, structures: Structures) -> Reasons:
+    reasons = []
+    for index, (mask, labels) in enumerate(zip(organ.masks, structures, strict=True)):
+        pieces, holes = count_topology(mask, NEGLIGIBLE_SHARE)
+        subject = f"{name_structure(labels)} has "
+        reasons += _miscount(model.topology.pieces[index], pieces, "piece", subject)
+        if pieces:
+            reasons += _miscount(model.topology.holes[index], holes, "hole", subject)
+    if len(structures) > 1:
+        pieces, holes = count_topology(np.asarray(organ.masks.any(0)), NEGLIGIBLE_SHARE)
+        reasons += _miscount(model.topology.pieces[-1], pieces, "piece", "the whole has ")
+        reasons += _miscount(model.topology.holes[-1], holes, "hole", "the whole has ")
+    return reasons
+
+
+def _judge_position(model: "ShapeModel", position: np.ndarray) -> Reasons:
+    shift = min(
+        float(np.linalg.norm((position - usual.translation) / usual.translation_spread))
+        for usual in model.usual_poses
+    )
+    text = f"it lies {shift:.1f} standard deviations from its usual place"
+    return [(shift - _USUAL_SHIFT, text)] if shift > _USUAL_SHIFT else []
+
+
+def _miscount(count: Count, found: int, noun: str, subject: str) -> Reasons:
+    text = f"{subject}{plural(found, noun)} in place of {count.usual}"
+    return [] if found == count.usual else [(count.surprise(found), text)]

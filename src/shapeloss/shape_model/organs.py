@@ -1,0 +1,173 @@
+"""Sorting the pieces of a prediction into organs and stray parts.
+
+Unlike the masks of a fit, a prediction may break an organ apart, or add blobs to it. But the model
+is there to say how large an organ is, and what it looks like.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shapeloss.geometry.components import (
+    Box,
+    bounding_box,
+    find_pieces,
+    grow_box,
+    meets_border,
+    nest_box,
+)
+from shapeloss.shape_model.instances import NEAR, Instance, take_instance
+from shapeloss.shape_model.scoring import measure_organ
+from shapeloss.shape_model.structures import Structures, select_labels
+
+if TYPE_CHECKING:
+    from shapeloss.shape_model.model import ShapeModel
+
+# Volumes, as shares of the typical organ's. Below the first, a piece is a speck: an atrophic kidney
+# still has 7%. From the second, it is too much to erase on a guess. From the third, it may be an
+# organ of its own, however close to another: the halves of one would be smaller.
+_SPECK, LARGE, _WHOLE = 0.02, 0.2, 0.67
+# A piece that is narrower than this share of an organ is none, whatever it looks like.
+_NARROWEST = 1 / 3
+# An organ of that size is rebuilt worse than usual by up to this Dice, and no mode lies beyond
+# this many standard deviations. A ball in place of a kidney fails the second.
+_WORSE_DICE, _FURTHEST_MODE = 0.1, 3.5
+# The model says nothing of where an organ ends if it rebuilds its own masks worse than this.
+_LEAST_DICE = 0.75
+
+
+class Scene:
+    """One label map, as the pieces of a model's structures.
+
+    Attributes:
+        region: The box around them all.
+        pieces: The pieces of their union, within `region`.
+        volumes: Of each piece, in typical organs.
+    """
+
+    def __init__(
+        self,
+        model: "ShapeModel",
+        labels: np.ndarray,
+        structures: Structures,
+        spacing: tuple[float, ...],
+    ) -> None:
+        self.model, self.labels, self.structures, self.spacing = model, labels, structures, spacing
+        union = select_labels(labels, set().union(*structures))
+        self.region: Box = bounding_box(union) or (slice(0, 0),) * labels.ndim
+        self.pieces = find_pieces(union[self.region])
+        self.volumes = self.pieces.sizes * np.prod(spacing) / model.frame.volume
+
+    def sort(
+        self, is_sure: Callable[[np.ndarray], bool] = lambda group: True
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """The pieces of each organ, largest first, and those of none. Without an organ, no strays.
+
+        `is_sure` tells whether the network is as sure of some pieces as it usually is.
+        """
+        organs: list[np.ndarray] = []
+        free, unseen = np.ones((2, len(self.volumes)), bool)
+        for seed in np.argsort(-self.volumes, kind="stable").tolist():
+            if self.volumes[seed] < _SPECK:
+                break
+            if not unseen[seed]:
+                continue
+            group = self._gather(seed, unseen)
+            unseen[group] = False
+            if not organs or self._is_another(group, organs, is_sure(group)):
+                organs.append(group)
+                free[group] = False
+        return organs, np.flatnonzero(free & bool(organs))
+
+    def box(self, group: np.ndarray, margin: float = 0.0) -> Box:
+        """The box around some pieces in the label map, with a physical margin."""
+        margins = np.ceil(margin / np.array(self.spacing)).astype(int)
+        return grow_box(nest_box(self.pieces.box(group), self.region), margins, self.labels.shape)
+
+    def voxels(self, group: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The indices of some pieces' voxels in the label map."""
+        found = self.pieces.mask(group, self.pieces.box(group)).nonzero()
+        return tuple(axis + part.start for axis, part in zip(found, self.box(group), strict=True))
+
+    def instance(self, group: np.ndarray) -> Instance:
+        """Some pieces as one organ."""
+        box, own = self.box(group), self.pieces.mask(group, self.pieces.box(group))
+        masks = np.stack([own & select_labels(self.labels[box], s) for s in self.structures])
+        return take_instance(masks, box, self.labels, self.spacing)
+
+    @cached_property
+    def _held(self) -> np.ndarray:
+        """The voxels `(C, P)` of each structure in each piece."""
+        values = self.labels[self.region]
+        return np.stack([self.pieces.count(select_labels(values, s)) for s in self.structures])
+
+    def _gather(self, seed: int, unseen: np.ndarray) -> np.ndarray:
+        """A piece, the fragments near it, and the structures that it lacks."""
+        model, member = self.model, np.arange(len(unseen)) == seed
+        for held, usual in zip(self._held, model.topology.pieces, strict=False):
+            others = np.flatnonzero(unseen & ~member & (held > 0))
+            if len(self.structures) > 1 and usual.usual and len(others):
+                rivals = others[held[others] >= LARGE * held[others].max()]
+                nearest = rivals[self.pieces.gaps(seed, self.spacing)[rivals].argmin()]
+                member[nearest] |= held[member].sum() < LARGE * held[nearest]
+        reach = NEAR * model.frame.radius * min(self.volumes[seed], 1) ** (1 / model.frame.dims)
+        tried = member.copy()
+        queue = np.flatnonzero(member).tolist()
+        while queue:
+            near = unseen & ~tried & (self.pieces.gaps(queue.pop(), self.spacing) <= reach)
+            tried |= near
+            for piece in np.flatnonzero(near).tolist():
+                member[piece] = not self._stands_alone(piece, np.flatnonzero(member))
+                if member[piece] and self.volumes[piece] >= _SPECK:
+                    queue.append(piece)
+        return np.flatnonzero(member)
+
+    def _is_another(self, group: np.ndarray, organs: list[np.ndarray], sure: bool) -> bool:
+        model = self.model
+        expected = len(organs) < model.instances
+        large = self.volumes[group].sum() >= LARGE * min(self.volumes[organs[0]].sum(), 1)
+        if not sure:
+            return large and (expected or self._is_alike(group))
+        if expected or not knows_outline(model) or self._holds_most_of_a_label(group):
+            return True
+        if all(meets_border(self.box(part), self.labels.shape) for part in (group, organs[0])):
+            return True  # they may join beyond it, as the two ends of an aorta's arch do
+        return (large and self._is_complete(group)) or self._is_alike(group)
+
+    def _is_complete(self, group: np.ndarray) -> bool:
+        """Whether some pieces hold every structure that an organ always has."""
+        counts = zip(self._held[:, group].sum(1), self.model.topology.pieces, strict=False)
+        return all(held or not (count.regular and count.usual) for held, count in counts)
+
+    def _stands_alone(self, piece: int, group: np.ndarray) -> bool:
+        """Whether a piece near an organ is another one, and no part of it."""
+        alone = np.array([piece])
+        whole = self.volumes[piece] >= _WHOLE and self._is_complete(alone)
+        if self.volumes[group].sum() < _WHOLE or not (whole or self._is_alike(alone)):
+            return False
+        return self._oddness(alone) < self._oddness(np.append(group, piece))
+
+    def _is_alike(self, group: np.ndarray) -> bool:
+        """Whether some pieces look like the organ, at whatever size."""
+        sizeable = self.volumes[group].sum() >= _NARROWEST**self.model.frame.dims
+        return sizeable and self._is_complete(group) and self._oddness(group) < 1
+
+    def _oddness(self, group: np.ndarray) -> float:
+        """Under 1 if the shape of some pieces, but not their size, could be the organ's."""
+        found = measure_organ(self.model, self.instance(group), self.labels.shape, self.spacing)
+        shortfall = (found.typical_dice - found.dice).mean().item()
+        return max(shortfall / _WORSE_DICE, found.deviations.abs().max().item() / _FURTHEST_MODE)
+
+    def _holds_most_of_a_label(self, group: np.ndarray) -> bool:
+        """As a tumour does that lies apart from its kidney, in a structure of both."""
+        inside = self.labels[self.voxels(group)]
+        found, counts = np.unique(inside, return_counts=True)
+        totals = [(self.labels[self.region] == label).sum() for label in found]
+        return bool((2 * counts > totals).any())
+
+
+def knows_outline(model: "ShapeModel") -> bool:
+    """Whether the model may call a piece stray: not if its masks were scattered, as veins are."""
+    return bool(np.median(model.summary.held_out_dice) >= _LEAST_DICE)

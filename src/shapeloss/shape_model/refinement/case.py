@@ -1,0 +1,96 @@
+"""Refining one case: drop its stray pieces, then correct each organ in a crop."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from shapeloss.shape_model.organs import Scene
+from shapeloss.shape_model.refinement.certainty import SURE, Classes
+from shapeloss.shape_model.refinement.crop import Crop
+from shapeloss.shape_model.refinement.prediction import Prediction, Voxels
+from shapeloss.shape_model.refinement.repair import Repair
+from shapeloss.shape_model.refinement.report import RefineReport, plural
+from shapeloss.shape_model.structures import Structures
+
+if TYPE_CHECKING:
+    from shapeloss.shape_model.model import ShapeModel
+
+# Room around an organ for the parts that the network missed, in radii.
+_MARGIN = 0.5
+
+
+def refine_case(
+    model: "ShapeModel",
+    prediction: Prediction,
+    structures: Structures,
+    spacing: tuple[float, ...],
+    strength: float,
+) -> RefineReport:
+    """Correct `prediction` in place. `model` is on the CPU."""
+    if not prediction.finite or strength == 0:
+        return RefineReport(0, {}, {}, ("strength is 0" if strength == 0 else "it holds NaN",))
+    before, classes = prediction.labels.copy(order="K"), Classes(structures)
+    scene = Scene(model, before, structures, spacing)
+
+    def certainty(group: np.ndarray) -> float:
+        logits = prediction.logits(scene.voxels(group), classes.labels)
+        return float(np.median(classes.margins(logits)))
+
+    if len(scene.volumes) == 0:
+        return RefineReport(0, {}, {}, ("it holds none of the model's labels",))
+    usual = certainty(scene.volumes.argmax(keepdims=True))
+    organs, strays = scene.sort(lambda group: certainty(group) >= SURE * usual)
+    if not organs:
+        return RefineReport(0, {}, {}, ("it holds only specks",))
+
+    notes = []
+    if len(strays):
+        voxels = scene.voxels(strays)
+        _assign(prediction, voxels, np.zeros(len(voxels[0]), int), classes, usual)
+        notes.append(f"removed {plural(len(strays), 'stray piece')}")
+    for number, group in enumerate(organs, 1):
+        box = scene.box(group, _MARGIN * model.frame.radius)
+        own = np.zeros_like(before, bool)
+        own[scene.voxels(group)] = True
+        crop = Crop(model, prediction, classes, box, own[box].copy(), spacing)
+        prefix = f"organ {number}: " * (len(organs) > 1)
+        notes += [prefix + note for note in _correct(crop, prediction, strength, usual)]
+    if len(organs) != model.instances:
+        notes.append(f"the model's masks usually had {plural(model.instances, 'organ')}")
+    changed = before != prediction.labels
+    added, removed = (_tally(labels[changed]) for labels in (prediction.labels, before))
+    return RefineReport(len(organs), added, removed, tuple(notes))
+
+
+def _correct(crop: Crop, prediction: Prediction, strength: float, usual: float) -> list[str]:
+    offsets = crop.offsets(strength, crop.certainty.doubt)
+    repair = Repair(crop, crop.labels_after(offsets))
+    if not repair.run() and crop.certainty.shortfall.any():
+        # The topology is still wrong, so the match gets a say near all surfaces too, if that helps.
+        wider = crop.offsets(strength, crop.certainty.shortfall)
+        if (second := Repair(crop, crop.labels_after(wider))).run():
+            offsets, repair = wider, second
+    moved = offsets.ne(0).any(0).numpy()
+    prediction.write(crop.voxels(moved), crop.classes.labels, offsets[:, moved])
+    mended = repair.labels != prediction.labels[crop.box]
+    mended &= ~crop.locked
+    _assign(prediction, crop.voxels(mended), repair.labels[mended], crop.classes, usual)
+    return crop.notes + repair.notes
+
+
+def _assign(
+    prediction: Prediction, voxels: Voxels, labels: np.ndarray, classes: Classes, margin: float
+) -> None:
+    """Raise the logits of `labels` until they win by `margin`, and against all others together."""
+    logits = prediction.logits(voxels, classes.labels)
+    chosen = F.one_hot(
+        torch.as_tensor(np.searchsorted(classes.labels, labels)), len(classes.labels)
+    ).T
+    prediction.write(voxels, classes.labels, chosen * (logits.logsumexp(0) + margin - logits[:-1]))
+
+
+def _tally(labels: np.ndarray) -> dict[int, int]:
+    found, counts = np.unique(labels[labels != 0], return_counts=True)
+    return dict(zip(map(int, found), counts.tolist(), strict=True))

@@ -1,0 +1,120 @@
+"""How sure a network is of each voxel, against how sure it usually is in the same case.
+
+So the logits' scale does not matter. Nor does their smoothness: every network is less sure near a
+surface, and a voxel is compared only with others as deep in its structure.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shapeloss.distance import distance_map
+from shapeloss.shape_model.structures import Structures, select_labels
+
+# The network is sure of a voxel from this share of the usual margin on. At 1, a correct tumour
+# whose logits vary by 15% lost 5 points of Dice.
+SURE = 0.8
+# The usual margin is this quantile, since in a poor prediction the median voxel is unsure itself.
+_QUANTILE = 0.75
+# Logits level off within this many voxels of a surface. Depths count as equal to a quarter voxel.
+_DEPTH, _LEVELS_PER_VOXEL = 6, 4
+# Plenty for a quantile, and quick to sort.
+_SAMPLES = 100_000
+
+
+class Classes:
+    """The background and the labels of a model's structures.
+
+    Attributes:
+        labels: `K` of them, in order.
+        members: Whether each is in each structure, `(K, C)`.
+        kinds: The rows of labels that are in the same structures. The background's come first.
+    """
+
+    def __init__(self, structures: Structures) -> None:
+        self.structures = structures
+        self.labels = sorted({0}.union(*structures))
+        self.members = torch.tensor([[label in s for s in structures] for label in self.labels])
+        patterns = self.members.unique(dim=0)
+        self.kinds = [(self.members == row).all(1).nonzero()[:, 0].tolist() for row in patterns]
+
+    def margins(self, logits: Tensor) -> np.ndarray:
+        """By how much the likeliest kind beats the next, given `Prediction.logits`."""
+        best, second = logits[-1], torch.full_like(logits[0], -math.inf)
+        for rows in self.kinds:
+            own = pool(logits, rows)
+            best, second = torch.maximum(best, own), torch.maximum(second, torch.minimum(best, own))
+        return (best - second).numpy()
+
+    def log_odds(self, logits: Tensor) -> Tensor:
+        """By how much each structure beats the other labels: from `(K, ...)` to `(C, ...)`."""
+        return torch.stack([logits[own].amax(0) - logits[~own].amax(0) for own in self.members.T])
+
+
+def pool(logits: Tensor, rows: list[int]) -> Tensor:
+    """The highest of some classes' logits."""
+    return logits[rows[0]] if len(rows) == 1 else logits[rows].amax(0)
+
+
+class Certainty(NamedTuple):
+    """Of the voxels around one organ.
+
+    Attributes:
+        doubt: By how much each margin falls short of a sure one at its depth. It is scaled to the
+            margins deep in its structure.
+        shortfall: By how much it falls short of those, whatever its depth.
+        inside: The usual margin of the organ's voxels.
+        outside: That of the background.
+    """
+
+    doubt: Tensor
+    shortfall: Tensor
+    inside: float
+    outside: float
+
+
+def measure_certainty(
+    margins: np.ndarray,
+    labels: np.ndarray,
+    own: np.ndarray,
+    classes: Classes,
+    spacing: tuple[float, ...],
+) -> Certainty:
+    """The certainty in a crop, where the organ's voxels are `own`."""
+    (doubt, shortfall), outside = np.zeros((2, *margins.shape), margins.dtype), math.inf
+    for rows in classes.kinds:
+        mask = select_labels(labels, np.take(classes.labels, rows)) & (own | (labels == 0))
+        values = margins[mask]
+        if len(values) == 0:
+            continue
+        usual = _usual(values)
+        outside = usual if rows == [0] else outside
+        if values.min() < SURE * usual:
+            local = _usual_by_level(values, _depth_levels(mask, spacing)).clip(1e-30, usual)
+            doubt[mask] = (SURE - values / local).clip(min=0) * usual
+            shortfall[mask] = (SURE * usual - values).clip(min=0)
+    inside = float(np.median(margins[own]))
+    return Certainty(torch.from_numpy(doubt), torch.from_numpy(shortfall), inside, outside)
+
+
+def _usual(values: np.ndarray) -> float:
+    return float(np.quantile(values[:: len(values) // _SAMPLES + 1], _QUANTILE))
+
+
+def _depth_levels(mask: np.ndarray, spacing: tuple[float, ...]) -> np.ndarray:
+    """A number for each voxel's depth. Logits may follow the depth in voxels, or in millimetres."""
+    inside, levels = torch.from_numpy(mask)[None, None], 0
+    for steps in {(1.0,) * mask.ndim, tuple(step / min(spacing) for step in spacing)}:
+        depth = -distance_map(inside, torch.tensor([steps]), float(_DEPTH))[0, 0].numpy()[mask]
+        level = (depth * _LEVELS_PER_VOXEL).round().astype(np.int16)
+        levels = levels * (_DEPTH * _LEVELS_PER_VOXEL + 1) + level
+    return np.asarray(levels)
+
+
+def _usual_by_level(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    order, counts = np.argsort(levels, kind="stable"), np.bincount(levels)
+    groups = np.split(values[order], counts.cumsum()[:-1])
+    return np.array([_usual(group) if len(group) else 0 for group in groups], values.dtype)[levels]

@@ -1,0 +1,132 @@
+"""One organ of a prediction, and what the model makes of it."""
+
+import math
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shapeloss.geometry.components import Box, bounding_box, box_centre, meets_border, nest_box
+from shapeloss.shape_model.matching import match_shape
+from shapeloss.shape_model.neighbours import reconcile
+from shapeloss.shape_model.organs import knows_outline
+from shapeloss.shape_model.refinement.certainty import Classes, measure_certainty, pool
+from shapeloss.shape_model.refinement.prediction import Prediction, Voxels
+
+if TYPE_CHECKING:
+    from shapeloss.shape_model.model import ShapeModel
+
+# Evidence for the match grows linearly up to this many usual margins.
+_CERTAIN = 1.5
+# The match's say grows with the square of the distance from its surface, up to this many
+# truncations, where it is this many times the doubt. So near its surface, where the match itself is
+# unsure, it only smooths.
+_RAMP, _GAIN = 0.5, 16.0
+# Shares of the prediction that must lie near the match, and of the match that it must cover, and
+# what is near, in truncations. Two organs of one size fail the first, and a speck the second.
+_LEAST_EXPLAINED, _LEAST_COVERED, _NEAR = 0.65, 0.25, 0.7
+
+
+class Crop:
+    """The box around one organ, whose voxels are `own`.
+
+    Attributes:
+        locked: Voxels of other organs, and of classes that the model does not describe.
+        logits: Of the background and the labels of the model, `(K, *box)`.
+        sure: Voxels of which the network is as sure as usual.
+        notes: Why its outline was left alone, if it was.
+    """
+
+    def __init__(
+        self,
+        model: "ShapeModel",
+        prediction: Prediction,
+        classes: Classes,
+        box: Box,
+        own: np.ndarray,
+        spacing: tuple[float, ...],
+    ) -> None:
+        self.model, self.classes, self.box, self.own, self.spacing = (
+            model,
+            classes,
+            box,
+            own,
+            spacing,
+        )
+        self.labels = prediction.labels[box].copy()
+        self.shape = prediction.labels.shape
+        self.locked = (self.labels != 0) & ~own
+        logits = prediction.logits(box, classes.labels)
+        self.logits = logits[:-1]
+        self.certainty = measure_certainty(
+            classes.margins(logits), self.labels, own, classes, spacing
+        )
+        self.sure = (self.certainty.doubt == 0).numpy()
+        self.notes: list[str] = []
+
+    def voxels(self, mask: np.ndarray) -> Voxels:
+        """The indices of a mask of the crop, in the whole image."""
+        return tuple(axis + part.start for axis, part in zip(mask.nonzero(), self.box, strict=True))
+
+    def meets_border(self, mask: np.ndarray) -> bool:
+        """Whether a mask of the crop reaches the image's border."""
+        box = bounding_box(mask)
+        return box is not None and meets_border(nest_box(box, self.box), self.shape)
+
+    @cached_property
+    def match(self) -> Tensor | None:
+        """The maps `(C, *box)` of the best plausible shape, in truncations; `None` if none fits."""
+        model, visible = self.model, torch.from_numpy(~self.locked).float()[None, None]
+        if not knows_outline(model):
+            self.notes.append("left its outline alone, since the model fits its own masks badly")
+            return None
+        # The usual background must come out as certain, or it would count as a faint organ.
+        certain = min(_CERTAIN * self.certainty.inside, self.certainty.outside)
+        odds = self.classes.log_odds(self.logits)[None] / max(certain, 1e-30)
+        probability = odds.mul_(0.5).add_(0.5).clamp_(0, 1).mul_(visible)
+        spacing = torch.tensor([self.spacing], dtype=torch.float32)
+        sdm = match_shape(model, probability, spacing, visible, self._centre() * spacing)
+        sdm = reconcile(sdm, model.summary, 1.0)[0]
+        union = sdm.amin(0).numpy()
+        expected = (union < 0) & ~self.locked
+        explained = (union[self.own] < _NEAR).mean() > _LEAST_EXPLAINED
+        if explained and (self.own & expected).sum() > _LEAST_COVERED * expected.sum():
+            return sdm
+        self.notes.append("left its outline alone, since no plausible shape matches it")
+        return None
+
+    def offsets(self, strength: float, doubt: Tensor) -> Tensor:
+        """What to add to the logits `(K, *box)`: more, the deeper the match holds a class."""
+        if (strength < math.inf and not doubt.any()) or self.match is None:
+            return torch.zeros_like(self.logits)
+        signs = 1 - 2 * self.classes.members.view(*self.classes.members.shape, *[1] * self.own.ndim)
+        depths = torch.stack([(self.match * sign).amin(0) for sign in signs])
+        support = (depths / _RAMP).clamp_(-1, 1)
+        support *= support.abs()
+        if strength == math.inf:
+            offsets = support * self.certainty.inside - self._pooled()
+        else:
+            offsets = support.mul_(doubt * (strength * _GAIN / 2))
+        # The winner keeps its logit, so that no class outside the model overtakes it.
+        offsets += self.logits.amax(0) - (self.logits + offsets).amax(0)
+        idle = self.locked | (~self.own & (support[0] >= 1).numpy() & (self.labels == 0))
+        return offsets.masked_fill_(torch.from_numpy(idle), 0)
+
+    def labels_after(self, offsets: Tensor) -> np.ndarray:
+        """The organ's own labels, once `offsets` are added."""
+        labels, moved = np.where(self.locked, 0, self.labels), offsets.ne(0).any(0)
+        winners = (self.logits[:, moved] + offsets[:, moved]).argmax(0)
+        labels[moved.numpy()] = np.take(self.classes.labels, winners)
+        return labels
+
+    def _pooled(self) -> Tensor:
+        """For each class, the highest logit among those of the same structures."""
+        pooled = torch.empty_like(self.logits)
+        for rows in self.classes.kinds:
+            pooled[rows] = pool(self.logits, rows)
+        return pooled
+
+    def _centre(self) -> Tensor:
+        return torch.as_tensor(box_centre(self.box, self.shape), dtype=torch.float32)[None]

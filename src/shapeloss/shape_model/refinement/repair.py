@@ -1,0 +1,187 @@
+"""Giving one organ the numbers of pieces and holes that the model's masks had."""
+
+from collections import Counter
+
+import numpy as np
+import scipy
+
+from shapeloss.geometry.components import find_holes, find_pieces, grow_box
+from shapeloss.shape_model.organs import LARGE
+from shapeloss.shape_model.refinement.crop import Crop
+from shapeloss.shape_model.refinement.report import plural
+from shapeloss.shape_model.structures import name_structure, select_labels
+
+# Pieces and holes up to this share of their structure are mended unasked. If they were right after
+# all, that costs under one point of Dice.
+_SMALL = 0.015
+# A piece is part of the match if it lies within this many truncations of it.
+_TOLERANCE = 0.25
+# The widest gap that is closed, in radii of the organ.
+_WIDEST_GAP, _WIDEST_RING_GAP = 0.6, 0.3
+# A hole that the network is sure of is filled only at this surprise: none in 25 masks, or one in
+# 75. The fat in a kidney's sinus is a true hole in 3% of them.
+_UNHEARD_OF = 2.8
+# Mending one structure can break its neighbour.
+_ROUNDS = 3
+
+
+class Repair:
+    """Mends `labels`, those of one organ in its crop, in place."""
+
+    def __init__(self, crop: Crop, labels: np.ndarray) -> None:
+        self.crop, self.labels, self.model = crop, labels, crop.model
+        self.structures = crop.classes.structures
+        self._done: Counter[tuple[str, str, int]] = Counter()
+        self._left: list[str] = []
+
+    @property
+    def notes(self) -> list[str]:
+        """What was done, then what was left."""
+        done = self._done.items()
+        return [
+            f"{verb} {plural(n, noun)} {self._in(c)}" for (verb, noun, c), n in done
+        ] + self._left
+
+    def run(self) -> bool:
+        """Mend what can be, and tell whether the topology is then the usual one."""
+        for _ in range(_ROUNDS):
+            before, self._left = self.labels.copy(), []
+            for index in range(len(self.structures)):
+                self._mend_pieces(index)
+            for index in range(len(self.structures) + (len(self.structures) > 1)):
+                self._mend_holes(index)
+            if np.array_equal(before, self.labels):
+                break
+        return not self._left
+
+    def _mend_pieces(self, index: int) -> None:
+        count, pieces = self.model.topology.pieces[index], find_pieces(self._mask(index))
+        if len(pieces.sizes) == 0 and count.regular and count.usual:
+            self._left.append(f"found no {name_structure(self.structures[index])}")
+        main, extra = np.split(np.argsort(-pieces.sizes, kind="stable"), [max(count.usual, 1)])
+        if len(extra) == 0:
+            return
+        sure = pieces.count(self.crop.sure & (self.labels == self.crop.labels)) > pieces.sizes / 2
+        small, body = _smallest(pieces.sizes, _SMALL * pieces.sizes.sum()), pieces.mask(main)
+        strays = extra[small[extra]].tolist()
+        for piece in extra[~small[extra]].tolist():
+            mask = pieces.mask([piece])
+            matched = self._is_matched(mask, index, _TOLERANCE)
+            if matched and count.regular and self._bridge(body, mask, index):
+                continue
+            if not count.regular and (matched or sure[piece]):
+                continue
+            if sure[piece] and (matched or self._may_be_real(body, mask)):
+                self._left.append(f"kept an extra piece {self._in(index)}, which may be real")
+            else:
+                strays.append(piece)
+        if strays:
+            self._paint(pieces.mask(strays), ~self._mask(index))
+            self._done["removed", "stray piece", index] += len(strays)
+
+    def _may_be_real(self, body: np.ndarray, piece: np.ndarray) -> bool:
+        """Whether the match's word is too little against a piece of which the network is sure."""
+        crop = self.crop
+        may_join = crop.meets_border(body) and crop.meets_border(piece)
+        return may_join or crop.match is None or piece.sum() > LARGE * (body | piece).sum()
+
+    def _bridge(self, body: np.ndarray, piece: np.ndarray, index: int) -> bool:
+        """Join two pieces by the shortest way, and by what the match holds between them."""
+        way = self._distances(body) + self._distances(piece)
+        gap = way.min()
+        if gap > _WIDEST_GAP * self.model.frame.radius:
+            return False
+        assert self.crop.match is not None
+        between = (way <= 2 * gap) & (self.crop.match[index].numpy() < 0)
+        between &= self._closing(body | piece, 2 * gap)
+        bridge = (between | (way <= gap + 0.5 * min(self.crop.spacing))) & ~(body | piece)
+        if (bridge & self.crop.locked).any():  # a tumour may part a kidney
+            return False
+        self._paint(bridge, body | piece)
+        self._done["closed", "gap", index] += 1
+        return True
+
+    def _mend_holes(self, index: int) -> None:
+        mask, count = self._mask(index), self.model.topology.holes[index]
+        if not mask.any():
+            return
+        holes = find_holes(mask)
+        small = _smallest(holes.sizes, _SMALL * mask.sum())
+        if (~small).sum() < count.usual and count.regular and index < len(self.structures):
+            if not self._close_ring(mask, index):
+                self._left.append(f"left an opening {self._in(index)}, too wide to be sure of")
+            return
+        extra = np.argsort(-holes.sizes, kind="stable")[count.usual :]
+        if len(extra) == 0:
+            return
+        sure = holes.count(self.crop.sure) > holes.sizes / 2
+        free = holes.count(self.crop.locked) == 0
+        filled = extra[(small & free)[extra]].tolist()
+        for hole in extra[(~small & free)[extra]].tolist():
+            unheard_of = count.surprise(count.usual + 1) >= _UNHEARD_OF
+            if (unheard_of or not sure[hole]) and self._is_matched(holes.mask([hole]), index, 0):
+                filled.append(hole)
+            elif count.regular:
+                self._left.append(f"kept a hole {self._in(index)}, which may be real")
+        if filled:
+            self._paint(holes.mask(filled), mask)
+            self._done["filled", "hole", index] += len(filled)
+
+    def _close_ring(self, mask: np.ndarray, index: int) -> bool:
+        """Close the narrowest gap whose closing makes a hole, and leave other notches alone."""
+        least, step = _SMALL * mask.sum(), min(self.crop.spacing)
+        holes = (find_holes(mask).sizes > least).sum()
+        for radius in np.arange(step, _WIDEST_RING_GAP * self.model.frame.radius + step, step / 2):
+            closed = self._closing(mask, radius) & ~self.crop.locked
+            if (find_holes(closed).sizes > least).sum() > holes:
+                patches = find_pieces(closed & ~mask)
+                for patch in range(len(patches.sizes)):
+                    without = closed & ~patches.mask([patch])
+                    if (find_holes(without).sizes > least).sum() > holes:
+                        closed = without
+                self._paint(closed & ~mask, mask)
+                self._done["closed", "gap", index] += 1
+                return True
+        return False
+
+    def _mask(self, index: int) -> np.ndarray:
+        """One structure, or after the last, their union."""
+        if index == len(self.structures):
+            return self.labels != 0
+        return select_labels(self.labels, self.structures[index])
+
+    def _in(self, index: int) -> str:
+        if index == len(self.structures):
+            return "between structures"
+        return f"in {name_structure(self.structures[index])}"
+
+    def _is_matched(self, mask: np.ndarray, index: int, tolerance: float) -> bool:
+        match = self.crop.match
+        if match is None:
+            return False
+        sdm = match.amin(0) if index == len(self.structures) else match[index]
+        return bool(np.median(sdm.numpy()[mask]) < tolerance)
+
+    def _paint(self, voxels: np.ndarray, source: np.ndarray) -> None:
+        """Give `voxels` the label of the nearest in `source`, which makes no new piece."""
+        patches = find_pieces(voxels)
+        for patch in range(len(patches.sizes)):
+            box = grow_box(patches.box([patch]), 1, voxels.shape)
+            if source[box].any():
+                nearest = scipy.ndimage.distance_transform_edt(
+                    ~source[box], self.crop.spacing, return_distances=False, return_indices=True
+                )
+                own = patches.mask([patch], box)
+                self.labels[box][own] = self.labels[box][tuple(nearest[:, own])]
+
+    def _distances(self, mask: np.ndarray) -> np.ndarray:
+        return scipy.ndimage.distance_transform_edt(~mask, self.crop.spacing)
+
+    def _closing(self, mask: np.ndarray, radius: float) -> np.ndarray:
+        return mask | (self._distances(self._distances(mask) > radius) > radius)
+
+
+def _smallest(sizes: np.ndarray, budget: float) -> np.ndarray:
+    """Booleans that mark the smallest of `sizes`, as many as sum to no more than `budget`."""
+    order = np.argsort(sizes, kind="stable")
+    return (np.cumsum(sizes[order]) <= budget)[np.argsort(order)]

@@ -1,0 +1,70 @@
+"""The numbers of organs, pieces and holes that a model has learnt to expect."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from shapeloss.geometry.components import count_topology
+from shapeloss.shape_model.limits import NEGLIGIBLE_SHARE
+from shapeloss.shape_model.summary import FitSummary
+
+# A count is a rule if this share of the fitted organs keep to it. Walls in cardiac MRI are closed
+# rings in 97% of slices; kidneys, whose cavities are real, stay below.
+_REGULAR = 0.9
+
+
+class Count(NamedTuple):
+    """How often something was counted 0, 1, 2... times in the fit."""
+
+    frequencies: np.ndarray
+
+    @property
+    def usual(self) -> int:
+        """The commonest count."""
+        return int(self.frequencies.argmax())
+
+    @property
+    def regular(self) -> bool:
+        """Whether nearly all organs have the usual count."""
+        return bool(self.frequencies.max() >= _REGULAR * self.frequencies.sum())
+
+    def surprise(self, count: int) -> float:
+        """How rare a count this far from the usual one is, in standard deviations of a normal."""
+        if count == self.usual:
+            return 0.0
+        tail = self.frequencies[count:] if count > self.usual else self.frequencies[: count + 1]
+        # Half a case more, since few masks cannot show that something never happens.
+        return math.sqrt(-2 * math.log((tail.sum() + 0.5) / (self.frequencies.sum() + 1)))
+
+
+class Topology(NamedTuple):
+    """The counts of a fit. `pieces` and `holes` hold one for each structure, then their union's."""
+
+    organs: Count
+    pieces: tuple[Count, ...]
+    holes: tuple[Count, ...]
+
+    @classmethod
+    def of(cls, summary: FitSummary, mean: np.ndarray) -> "Topology":
+        """Read a summary. One of format 1 has no counts, so those of the `mean` map stand in."""
+        if summary.pieces is None or summary.holes is None or summary.organ_counts is None:
+            organs = len(summary.names)
+            pieces, holes = count_topology(mean < 0, NEGLIGIBLE_SHARE)
+            # A mean shows the holes that all organs share, but not those that only some have.
+            unsure = _count([holes] * organs + [holes + 1] * (organs // 2))
+            return cls(
+                _count([1] * organs), (_count([max(pieces, 1)] * organs),) * 2, (unsure,) * 2
+            )
+        present = summary.pieces > 0
+        return cls(
+            _count(summary.organ_counts),
+            tuple(map(_count, summary.pieces.T)),
+            tuple(
+                _count(row[shown]) for row, shown in zip(summary.holes.T, present.T, strict=True)
+            ),
+        )
+
+
+def _count(values: np.ndarray | list[int]) -> Count:
+    return Count(np.bincount(values, minlength=1))
