@@ -6,6 +6,7 @@ import pytest
 
 _NEEDS = {
     "src/shapeloss/distance/gpu.py": "triton",
+    "src/shapeloss/integrations/monai.py": "monai",
     "src/shapeloss/integrations/nnunet/trainer.py": "nnunetv2",
     "src/shapeloss/integrations/nnunet/padding.py": "nnunetv2",
     "src/shapeloss/integrations/nnunet/lookup": "nnunetv2",

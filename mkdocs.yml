@@ -48,6 +48,7 @@ nav:
       - api/io.md
       - api/plot.md
       - api/synthetic.md
+      - api/monai.md
       - api/nnunet.md
   - Project:
       - contributing.md

@@ -26,6 +26,31 @@ def shapeloss(capfd, tmp_path, monkeypatch):
     return run
 
 
+def egg(seed, shape=(30, 26, 22)):
+    """Labels of an ellipsoid: 2 in its wall, and 5 in its core, which lies off centre."""
+    radii = np.array([11, 8, 6.5]) * np.random.default_rng(seed).uniform(0.9, 1.1, 3)
+    x, y, z = ((np.indices(shape).T - (np.array(shape) - 1) / 2) / radii).T
+    core = (x - 0.25) ** 2 + (y - 0.1) ** 2 + z**2 < 0.3
+    return np.uint8(np.where(core, 5, 2 * (x**2 + y**2 + z**2 < 1)))
+
+
+@pytest.fixture(name="egg", scope="session")
+def egg_fixture():
+    return egg
+
+
+@pytest.fixture(scope="session")
+def egg_model(tmp_path_factory):
+    """The path of a joint model that the command fitted to NIfTI files of 2 x 2 x 3 mm."""
+    folder = tmp_path_factory.mktemp("eggs")
+    for seed in range(8):
+        nib.save(nib.Nifti1Image(egg(seed), np.diag([2, 2, 3, 1])), folder / f"{seed}.nii")
+    path = folder / "egg.safetensors"
+    options = ["--structures", "2,5", "--pose", "moments", "--modes", "3"]
+    assert main(["fit", str(folder), "-o", str(path), *options]) == 0
+    return path
+
+
 @pytest.fixture
 def save_mask(tmp_path):
     """Write a mask into the folder `masks`: as NIfTI if it has a spacing, and as .npy if not."""

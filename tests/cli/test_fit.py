@@ -33,6 +33,38 @@ def test_it_gives_the_library_s_model_and_lists_what_it_left_out(shapeloss, save
     torch.testing.assert_close(model.basis.modes, expected.basis.modes, atol=1e-4, rtol=0)
 
 
+def test_a_speck_is_left_out_and_listed(shapeloss, save_mask):
+    save_mask("speck", np.pad(np.ones((2, 4)), 20))
+    assert "Left out speck.npy: a speck" in shapeloss(*FIT, "--labels", 1)
+
+
+def test_a_model_of_files_remembers_its_structures_and_doubts_an_array_s_axes(egg_model, egg):
+    model = sl.ShapeModel.load(egg_model)
+    assert (model.structures, model.summary.axes) == (((2,), (5,)), "RAS")
+    with pytest.raises(ValueError, match="order of your array's axes"):
+        model.score(torch.tensor(egg(0).T.copy()))
+
+
+def test_slices_of_volumes_in_one_folder_per_case(shapeloss, egg):
+    expected = []
+    for seed in range(2):
+        sl.io.write_mask(f"cases/{seed}/seg.nii", egg(seed).T, spacing=(9, 2, 2))
+        sl.io.write_mask(f"cases/{seed}/scan.nii", 0 * egg(seed))
+        expected += [f"{seed}/seg.nii, slice {i}" for i in range(22) if 5 in egg(seed)[..., i]]
+    command = ("fit", "cases", *FIT[2:], "--structures", "2+5,5", "--slices", "--modes", 2)
+    assert "pattern" in shapeloss(*command, fails=True)
+    shapeloss(*command, "--pattern", "seg*")
+    model = sl.ShapeModel.load("kidney.safetensors")
+    assert (list(model.summary.names), model.summary.spacing) == (expected, (2, 2))
+
+    speckled = egg(0).T.copy()
+    speckled[10, 1, 1] = 2
+    sl.io.write_mask("speckled.nii", speckled, spacing=(9, 2, 2))
+    assert "slice 10: " in shapeloss("refine", "kidney.safetensors", "speckled.nii", "-o", "a.nii")
+    assert np.array_equal(sl.io.read_mask("a.nii")[0], egg(0).T)
+    assert f" {np.count_nonzero(egg(0)) * 36} " in shapeloss("score", "kidney.safetensors", "a.nii")
+
+
 def test_variance_chooses_the_modes(shapeloss):
     assert "lengths are in voxels" in shapeloss(*FIT, "--variance", 0.7)
     model = sl.ShapeModel.load("kidney.safetensors")
@@ -49,6 +81,9 @@ def test_variance_chooses_the_modes(shapeloss):
         (["--labels", 4], "Their labels: 1, 2"),
         (["--labels", 2], "holds 1; 7 empty"),
         (["--labels", "kidney"], "whole numbers"),
+        (["--labels", 1, "--structures", "1,2"], "only one of"),
+        (["--structures", "1;2"], "such as 1,2,3"),
+        (["--slices"], "2D already"),
         (["--segment", "kidney"], "no segment 'kidney'"),
         (["--spacing", "1,5"], "0.5x0.5x2"),
         (["--spacing", "1x1x1"], "2 numbers"),

@@ -2,10 +2,12 @@ import csv
 import math
 from pathlib import Path
 
+import nrrd
 import numpy as np
 import pytest
 import torch
 from phantoms import SPACING, distances, fit_kidneys, kidney, turn
+from scipy.ndimage import binary_dilation
 
 from shapeloss.cli.text import as_csv, as_table
 
@@ -31,7 +33,7 @@ def test_the_table_recovers_known_poses_and_ranks_failures_first(shapeloss, save
     save_mask("blank", 0 * mask)
     out = shapeloss(*SCORE)
     rows = read_scores()
-    assert [line.split(".npy")[0] for line in out.splitlines()[1:]] == list(rows)
+    assert [line.split(".npy")[0] for line in out.splitlines()[1:-2]] == list(rows)
     assert next(iter(rows)) == "blank"
     assert set(list(rows)[4:]) == {"still", "moved", "mirrored"}
     notes = {name: rows[name]["note"] for name in ("still", "mirrored", "blank")}
@@ -63,11 +65,45 @@ def test_cropping_changes_no_result(shapeloss, save_mask, model_3d, aligned, dev
 def test_masks_that_the_model_cannot_judge_are_named(shapeloss, save_mask, model_2d):
     model_2d.save("model.safetensors")
     save_mask("a", kidney(2, 0).mask)
-    assert "Cannot score masks" in shapeloss(*SCORE, "--spacing", 0.002, fails=True)
+    assert "a.npy: " in shapeloss(*SCORE, "--spacing", 0.002, fails=True)
     assert "one of the inputs" in shapeloss(*SCORE[:3], "-o", "model.safetensors", fails=True)
     save_mask("b", kidney(3, 0).mask)
-    assert "b.npy: it is 3D, but the model is 2D" in shapeloss(*SCORE, fails=True)
-    assert not Path("scores.csv").exists()
+    assert "b.npy: it is 3D, but the model is 2D" in shapeloss(*SCORE, skips=1)
+    assert [bool(row["unusualness"]) for row in read_scores().values()] == [True, False]
+
+
+def test_a_model_remembers_its_label_and_says_what_is_wrong(shapeloss, save_mask):
+    def pair(seed):
+        return np.hstack(
+            [2 * kidney(2, seed).mask, np.ones((66, 9)), 2 * kidney(2, seed + 50).mask]
+        )
+
+    for seed in range(8):
+        save_mask(str(seed), pair(seed))
+    options = ("--labels", 2, "--pose", "moments", "--spacing", "2x2.5")
+    assert "usually 2 organs" in shapeloss("fit", "masks", "-o", "model.safetensors", *options)
+    save_mask("single", pair(0) * (np.arange(121) < 65))
+    shapeloss(*SCORE)
+    rows = read_scores()
+    assert next(iter(rows)) == "single"
+    assert "1 organ in place of 2" in rows["single"]["note"]
+    assert (rows["0"]["organs"], float(rows["0"]["volume"])) == ("2", 5 * np.sum(pair(0) == 2))
+
+
+def test_a_model_remembers_its_segment(shapeloss):
+    names = {
+        "Segment0_Name": "fat",
+        "Segment1_Name": "kidney",
+        "kinds": ["list", "domain", "domain"],
+    }
+    Path("masks").mkdir()
+    for seed in range(4):
+        mask = kidney(2, seed).mask
+        layers = np.uint8([binary_dilation(mask, iterations=2), mask])
+        nrrd.write(f"masks/{seed}.seg.nrrd", layers, dict(names))
+    shapeloss("fit", "masks", "-o", "model.safetensors", "--segment", "kidney", "--pose", "moments")
+    shapeloss(*SCORE)
+    assert float(read_scores()["3.seg"]["volume"]) == mask.sum()
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", " =1+1"])

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from shapeloss._utils.extras import needs_extra
-from shapeloss.cli.text import printable
+from shapeloss.cli.text import in_options, printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,5 +21,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str) -> int:
-    print(f"Error: {printable(message)}", file=sys.stderr)
+    print(f"Error: {printable(in_options(message))}", file=sys.stderr)
     return 1

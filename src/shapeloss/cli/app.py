@@ -13,6 +13,7 @@ from shapeloss.cli import options
 from shapeloss.cli.evaluate import evaluate
 from shapeloss.cli.fit import fit
 from shapeloss.cli.inspect import inspect
+from shapeloss.cli.refine import refine
 from shapeloss.cli.score import score
 from shapeloss.cli.text import printable
 from shapeloss.demo.experiment import STEPS, run_demo
@@ -52,5 +53,5 @@ def demo(
     print(f"\nSaved the picture as {printable(str(output))}")
 
 
-for command in (fit, inspect, score, evaluate):
+for command in (fit, inspect, score, refine, evaluate):
     app.command()(command)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from tqdm.auto import tqdm
 
-from shapeloss.cli.text import printable
+from shapeloss.cli.text import in_options, printable
 
 _Result = TypeVar("_Result")
 
@@ -28,7 +28,8 @@ class Batch:
             try:
                 result = work(name)
             except (ValueError, OSError) as error:
-                self.failures[name] = str(error) if name in str(error) else f"{name}: {error}"
+                reason = in_options(str(error))
+                self.failures[name] = reason if name in reason else f"{name}: {reason}"
             else:
                 yield name, result
         if len(self.failures) == len(self._names):

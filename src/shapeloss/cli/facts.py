@@ -7,6 +7,7 @@ from shapeloss.shape_model.fit.selection import describe_left_out
 from shapeloss.shape_model.model import ShapeModel
 from shapeloss.shape_model.structures import name_structure
 
+_POOR_DICE = 0.7  # a shape that is rebuilt no better is hardly recognisable
 _ALIGNMENTS = {
     "stn": "by moments, then the spatial transformer",
     "moments": "by moments",
@@ -37,6 +38,7 @@ def describe(model: ShapeModel) -> dict[str, str]:
         "Modes": f"{model.num_modes}, holding {held:.1%} of the variance",
         "Grid": f"{' x '.join(map(str, frame.shape))} cells of side {frame.step:.3g}",
         "Held-out Dice": f"{dice.mean():.1f} on average, {dice.min():.1f} at worst",
+        "Poor fit": _poor_structures(model),
         "Most unusual": f"{summary.names[oddest]}, at {summary.held_out_scores[oddest]:.2f}",
     }
     return {name: fact for name, fact in facts.items() if fact}
@@ -47,6 +49,18 @@ def print_facts(model: ShapeModel) -> None:
     facts = describe(model)
     width = max(map(len, facts))
     print("\n".join(f"{name:{width}}  {printable(fact)}" for name, fact in facts.items()))
+
+
+def _poor_structures(model: ShapeModel) -> str:
+    dice, structures = model.summary.structure_dice, model.structures or ()
+    if dice is None or len(structures) < 2:
+        return ""
+    means = zip(structures, dice.mean(0), strict=True)
+    poor = [
+        f"{name_structure(labels)} ({100 * own:.0f})" for labels, own in means if own < _POOR_DICE
+    ]
+    advice = "Structures that move against each other need a model each."
+    return f"{', '.join(poor)}. {advice}" if poor else ""
 
 
 def _structures(model: ShapeModel) -> str:

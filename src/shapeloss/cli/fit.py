@@ -111,23 +111,20 @@ def fit(
         _announce(masks, folder, chosen, segment, slices)
         chosen = ((1,),) if segment else chosen
         notes = {"segment": segment, "slices": "yes" if slices else None}
-        try:
-            model = fit_shape_model(
-                _slices(masks, chosen or (masks.labels,)) if slices else _whole(masks),
-                structures=chosen,
-                instances=instances,
-                keep_cut=keep_cut,
-                modes=modes,
-                **share,
-                pose=pose.value,
-                axes=None if slices else masks.axes,
-                notes={name: note for name, note in notes.items() if note},
-                seed=seed,
-                device=torch_device,
-                progress=sys.stderr.isatty(),
-            )
-        except ValueError as error:
-            raise ValueError(str(error).replace("keep_cut=True", "--keep-cut")) from error
+        model = fit_shape_model(
+            _slices(masks, chosen or (masks.labels,)) if slices else _whole(masks),
+            structures=chosen,
+            instances=instances,
+            keep_cut=keep_cut,
+            modes=modes,
+            **share,
+            pose=pose.value,
+            axes=None if slices else masks.axes,
+            notes={name: note for name, note in notes.items() if note},
+            seed=seed,
+            device=torch_device,
+            progress=sys.stderr.isatty(),
+        )
     model.save(output)
     print_left_out(model.summary.left_out)
     print()

@@ -32,6 +32,9 @@ Model = Annotated[Path, Argument(metavar="MODEL", help="A file from `shapeloss f
 OutputFolder = Annotated[
     Path, Option("--output", "-o", metavar="FOLDER", help="Gets one file for each, of equal name.")
 ]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace files in that folder, but never an input.")
+]
 Labels = Annotated[
     str | None,
     Option(

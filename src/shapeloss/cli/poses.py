@@ -7,6 +7,8 @@ from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.rotation import rotation_vector
 from shapeloss.shape_model.summary import FitSummary
 
+_RARE = 0.1  # of paired or symmetric organs, up to half fit best as mirror images
+
 
 class PoseReadout:
     """Measures rotations from the fit's most typical one, since the model's own axes are arbitrary.
@@ -15,6 +17,7 @@ class PoseReadout:
 
     Attributes:
         fitted: The poses of the fit's masks.
+        tells_hands: Whether nearly all of them have one hand, so that a mirror image is news.
     """
 
     def __init__(self, summary: FitSummary) -> None:
@@ -22,6 +25,7 @@ class PoseReadout:
         self.fitted = Pose(*map(torch.tensor, parts))
         proper = self.fitted.rotation.det() > 0
         self._usual_hand = bool(proper.float().mean() >= 0.5)
+        self.tells_hands = bool(self.mirrored(self.fitted).float().mean() <= _RARE)
         self._typical = torch.stack(
             [_medoid(self.fitted.rotation[proper == hand]) for hand in (False, True)]
         )

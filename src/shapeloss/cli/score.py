@@ -1,111 +1,120 @@
-"""The table of `shapeloss score`."""
+"""`shapeloss score`: which label files look wrong, and why."""
 
 import math
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from scipy.ndimage import find_objects
-from tqdm.auto import tqdm
 from typer import Option
 
 from shapeloss._utils.files import write_atomically
 from shapeloss.cli import options
+from shapeloss.cli.batch import Batch
+from shapeloss.cli.inputs import find_cases, images_of
 from shapeloss.cli.poses import PoseReadout
 from shapeloss.cli.text import Row, as_csv, as_table
-from shapeloss.distance import signed_distance
 from shapeloss.geometry.pose import Pose
-from shapeloss.io import Organ, list_masks, read_organ
+from shapeloss.io.cases import Case
+from shapeloss.io.labels import labels_in
+from shapeloss.io.organs import CUT, EMPTY, refuse_ignore_label
+from shapeloss.shape_model.classes import named_structures
+from shapeloss.shape_model.instances import Instance, distance_maps, split_instances
 from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.structures import select_labels
 
-NUMBER_FORMATS = {
+_FORMATS = {
     "unusualness": ".2f",
+    "organs": "d",
     "volume": ".7g",
     "scale": ".2f",
     "turn": "z.0f",
     **{f"turn_{axis}": "z.0f" for axis in range(3)},
     **{f"shift_{axis}": "z.1f" for axis in range(3)},
 }
-
-
-def score_files(
-    model: ShapeModel, paths: Sequence[Path], read: Callable[[Path], Organ]
-) -> list[Row]:
-    """One row per file, the most unusual first. Files are read one at a time."""
-    readout, rows = PoseReadout(model.summary), []
-    for path in tqdm(paths, "Scoring", leave=False, disable=None):
-        organ = read(path)
-        try:
-            rows.append({"file": path.name, **_measure(model, readout, organ)})
-        except ValueError as error:
-            raise ValueError(f"Cannot score {path}: {error}") from error
-    return sorted(rows, key=lambda row: -float(row["unusualness"]))
-
-
-def _measure(model: ShapeModel, readout: PoseReadout, organ: Organ) -> Row:
-    if organ.mask.ndim != model.frame.dims:
-        raise ValueError(f"it is {organ.mask.ndim}D, but the model is {model.frame.dims}D.")
-    spacing = organ.spacing or model.summary.spacing
-    if spacing is None:
-        raise ValueError("it stores no spacing, and the model's masks differed. Give --spacing.")
-    notes = [organ.flaw()]
-    if organ.mask.any():
-        unusualness, pose = _score_and_pose(model, organ.mask, spacing)
-        numbers = {name: values.item() for name, values in readout.numbers(pose).items()}
-        notes.append("mirrored" if readout.mirrored(pose) else None)
-    else:
-        unusualness, numbers = math.inf, dict.fromkeys(readout.numbers(readout.fitted), math.nan)
-    volume = np.count_nonzero(organ.mask) * math.prod(spacing)
-    note = ", ".join(filter(None, notes))
-    return {"unusualness": unusualness, "volume": volume, **numbers, "note": note}
-
-
-def _score_and_pose(
-    model: ShapeModel, mask: np.ndarray, spacing: tuple[float, ...]
-) -> tuple[float, Pose]:
-    """Measured on a crop, so that a whole-body scan costs little more than its organ."""
-    size = np.array(mask.shape)
-    (box,) = find_objects(mask.view(np.uint8))
-    margin = np.ceil(model.reach / np.array(spacing)).astype(int)
-    before = ([part.start for part in box] - margin).clip(0)
-    after = (size - [part.stop for part in box] - margin).clip(0)
-    if model.transformer.method == "none":  # its frame is tied to the image's centre
-        before = after = np.minimum(before, after)
-    crop = torch.tensor(mask[tuple(map(slice, before, size - after))])[None, None]
-    # The image's border is no surface, so an organ that touches it needs background there.
-    crop = F.pad(crop, [4, 4] * mask.ndim).to(model.basis.mean.device)
-    code = model.encode(signed_distance(crop, spacing=spacing), spacing=spacing)
-    pose = Pose(*(part.cpu() for part in code.pose))
-    offset = torch.tensor((before - after) / 2 * spacing)
-    unusualness = model.score(crop, spacing=spacing).item()
-    return unusualness, pose._replace(translation=pose.translation + offset)
+_ON_SCREEN = ("file", "unusualness", "organs", "volume", "scale", "note")
 
 
 def score(
     model: options.Model,
     folder: options.Folder,
     output: Annotated[
-        Path | None, Option("--output", "-o", "--csv", help="Also write the table as CSV.")
+        Path | None,
+        Option("--output", "-o", "--csv", help="Also write the table, with poses, as CSV."),
     ] = None,
     labels: options.Labels = None,
+    pattern: options.Pattern = None,
     segment: options.Segment = None,
     spacing: options.Spacing = None,
     device: options.Device = "cpu",
 ) -> None:
-    """List each mask's unusualness, volume and pose, the most unusual first.
+    """List how unusual each label file is, and why, the most unusual first.
 
     It needs no ground truth, so it can flag failed segmentations.
     """
-    loaded, paths = ShapeModel.load(model).to(options.read_device(device)), list_masks(folder)
+    loaded = ShapeModel.load(model)
+    chosen, torch_device = options.read_labels(labels), options.read_device(device)
+    cases = find_cases(loaded, folder, pattern, segment, spacing)
     if output is not None:
-        options.check_output(output, ".csv", [model, *paths])
-    chosen, fallback = options.read_labels(labels), options.read_spacing(spacing)
-    rows = score_files(
-        loaded, paths, lambda p: read_organ(p, labels=chosen, segment=segment, spacing=fallback)
-    )
+        options.check_output(output, ".csv", [model, *cases.paths.values()])
+    scorer = _Scorer(loaded, chosen or ([1] if segment else None), torch_device)
+    batch = Batch(cases.paths)
+    scored = batch.map("Scoring", lambda name: scorer.measure(cases.read(name)))
+    rows: list[Row] = [{"file": name, **row} for name, row in scored]
+    rows.sort(key=lambda row: -float(row["unusualness"]))
     if output is not None:  # first, since a reader such as `head` may close the pipe
-        write_atomically(output, as_csv(rows))
-    print(as_table(rows, NUMBER_FORMATS))
+        blank = dict.fromkeys(rows[0], math.nan)
+        failed: list[Row] = [{**blank, "file": n, "note": why} for n, why in batch.failures.items()]
+        write_atomically(output, as_csv(rows + failed))
+    print(as_table([{name: row[name] for name in _ON_SCREEN} for row in rows], _FORMATS))
+    unusual = sum(float(row["unusualness"]) > loaded.threshold for row in rows)
+    print(f"\n{unusual} of {len(rows)} are above the model's threshold of {loaded.threshold:.2f}.")
+    batch.finish()
+
+
+class _Scorer:
+    def __init__(self, model: ShapeModel, labels: list[int] | None, device: torch.device) -> None:
+        self.model, self.labels, self.device = model, labels, device
+        self.structures = named_structures(model.summary, labels, binary=False)
+        self.readout = PoseReadout(model.summary)
+
+    def measure(self, case: Case) -> Row:
+        """A file's row. The pose is that of its largest organ; of slices, the worst one counts."""
+        images, found = images_of(case, self.model), labels_in(case.labels)
+        if self.structures is None:
+            refuse_ignore_label("it", found)
+        structures = self.structures or (found,)
+        maps, rows = images.labels.numpy(), [0]
+        if images.axis is not None:  # as in the fit, the slices that hold every structure
+            held = sum(select_labels(maps, labels).any((1, 2)) * 1 for labels in structures)
+            rows = np.flatnonzero(held == np.max(held))[: None if np.max(held) else 1].tolist()
+        reports = self.model.explain(
+            images.labels[rows], spacing=images.spacing, labels=self.labels
+        )
+        row, report = max(zip(rows, reports, strict=True), key=lambda pair: pair[1].score)
+
+        whole = maps[row] if images.axis is not None else case.file.beside_other_segments(maps[row])
+        organs = split_instances(whole, structures, images.spacing, most=max(report.organs, 1))
+        notes, numbers = [EMPTY], dict.fromkeys(self.readout.numbers(self.readout.fitted), math.nan)
+        if organs:
+            pose = self._pose(organs[0], whole.shape, images.spacing)
+            numbers = {name: value.item() for name, value in self.readout.numbers(pose).items()}
+            notes = [*report.reasons, *[CUT] * any(organ.cut for organ in organs)]
+            notes += ["mirrored"] * bool(self.readout.tells_hands and self.readout.mirrored(pose))
+        voxels = np.count_nonzero(select_labels(case.labels, set().union(*structures)))
+        return {
+            "unusualness": report.score,
+            "organs": report.organs,
+            "volume": voxels * math.prod(case.spacing or images.spacing),
+            **numbers,
+            "note": images.place(row) + "; ".join(notes) if notes else "",
+        }
+
+    def _pose(self, organ: Instance, shape: tuple[int, ...], spacing: tuple[float, ...]) -> Pose:
+        """Found on a crop, so that a whole-body scan costs little more than its organ."""
+        sdm, steps, centre = distance_maps(organ, shape, spacing, self.device)
+        transformer = self.model.on(sdm.device).transformer
+        pose = transformer(sdm, steps).pose
+        if transformer.search is not None:  # otherwise the pose is tied to the image's centre
+            pose = pose._replace(translation=pose.translation + centre)
+        return Pose(*(part.detach().cpu() for part in pose))

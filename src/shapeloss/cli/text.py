@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -14,6 +15,17 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def printable(text: str) -> str:
     """Spell out line breaks, terminal escapes and undecodable bytes, as file names may hold."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def in_options(message: str) -> str:
+    """One of the library's messages, with options in place of its keyword arguments."""
+    message = re.sub(r"labels=\((\d+), (\d+)\)", r"labels=\1,\2", message)
+    message = message.replace("keep_cut=True", "--keep-cut")
+    return re.sub(r"\b(labels|spacing|modes|axes)=(?=(\S?))", _as_option, message)
+
+
+def _as_option(match: re.Match[str]) -> str:
+    return f"--{match[1]}" + " " * (match[2] not in ("", ","))
 
 
 def print_left_out(reasons: Mapping[str, str]) -> None:

@@ -79,7 +79,7 @@ def organ_of(case: Case, labels: Sequence[int] | None) -> Organ:
     """The union of some labels, by default of all positive ones."""
     found = labels_in(case.labels)
     if labels is None:
-        _refuse_ignore_label(str(case.file.path), found)
+        refuse_ignore_label(str(case.file.path), found)
     chosen = found if labels is None else tuple(labels)
     return Organ(select_labels(case.labels, chosen), case.spacing, found, _is_cut(case, chosen))
 
@@ -90,7 +90,8 @@ def _is_cut(case: Case, labels: tuple[int, ...]) -> bool:
     return bool(organs) and all(organ.cut for organ in organs)
 
 
-def _refuse_ignore_label(name: str, found: tuple[int, ...]) -> None:
+def refuse_ignore_label(name: str, found: tuple[int, ...]) -> None:
+    """For where the organ is to be all the labels that were `found`."""
     if 255 in found:
         raise ValueError(
             f"{name} holds the labels {_listed(found)}, and 255 often marks voxels to ignore. "
@@ -236,7 +237,7 @@ def _choose_labels(
     found = set().union(*(file.labels for file in files.values()))
     if labels is None:
         for name in sorted(files, key=lambda name: -len(files[name].labels)):
-            _refuse_ignore_label(name, files[name].labels)
+            refuse_ignore_label(name, files[name].labels)
     elif missing := set(labels) - found:
         raise ValueError(
             f"No mask in {folder} holds the label {min(missing)}. Their labels: "

@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from phantoms import kidney
+from PIL import Image
+
+
+def save(path, labels, code="RAS"):
+    image = sitk.GetImageFromArray(labels.T.astype(np.int16))
+    image.SetSpacing((2, 2, 3))
+    image.SetOrigin((5, -70, 31))
+    image.SetDirection((-1, 0, 0, 0, -1, 0, 0, 0, 1))
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    sitk.WriteImage(sitk.DICOMOrient(image, code), path)
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*.*")}
+
+
+def test_each_file_comes_back_mended_in_its_own_form(shapeloss, egg_model, egg):
+    truth = egg(50)
+    truth[-3:, -3:, -3:] = 7  # another organ
+    flawed = truth.copy()
+    flawed[:2, :2, :2] = 2
+    forms = {"a/seg.nii.gz": "LPS", "b/seg.nrrd": "IPL", "c/seg.mha": "SAR"}
+    for name, code in forms.items():
+        save(f"predictions/{name}", truth if code == "SAR" else flawed, code)
+        save(f"expected/{name}", truth, code)
+    Path("predictions/d").mkdir()
+    Path("predictions/d/seg.nii").write_text("half a download")
+
+    out = shapeloss("refine", egg_model, "predictions", "-o", "refined", skips=1)
+    assert "a/seg.nii.gz: 1 organ; label 2 +0 -8 voxels" in out
+    assert "c/seg.mha: 1 organ; unchanged" in out
+    assert "Wrote 3 files to refined, 2 with changes" in out
+    assert "d/seg.nii: it is truncated" in out
+    for name in forms:
+        assert sitk.Hash(ours := sitk.ReadImage(f"refined/{name}")) == sitk.Hash(
+            theirs := sitk.ReadImage(f"expected/{name}")
+        )
+        assert ours.IsSameImageGeometryAs(theirs)
+    assert nib.load("refined/a/seg.nii.gz").header == nib.load("predictions/a/seg.nii.gz").header
+
+
+def test_a_white_mask_stays_white(shapeloss, model_2d):
+    model_2d.save("model.safetensors")
+    truth = np.uint8(255) * kidney(2, 200).mask
+    flawed = truth.copy()
+    flawed[:2, :2] = 255
+    Image.fromarray(flawed).save("a.png")
+    shapeloss("refine", "model.safetensors", "a.png", "-o", "out")
+    assert np.array_equal(Image.open("out/a.png"), truth)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["-o", "predictions", "--overwrite"], "one of the inputs"),
+        (["-o", "link", "--overwrite"], "one of the inputs"),
+        (["-o", "labels"], "--overwrite"),
+        (["-o", "labels/a.nii"], "Name a folder"),
+        (["-o", "new", "--labels", 1], "2 entries"),
+    ],
+)
+def test_no_file_is_lost(shapeloss, egg_model, egg, options, cause):
+    save("predictions/a.nii", egg(50))
+    save("labels/a.nii", egg(51))
+    Path("link").symlink_to("predictions")
+    before = contents()
+    assert cause in shapeloss("refine", egg_model, "predictions", *options, fails=True)
+    assert contents() == before
+
+
+def test_an_array_in_an_unknown_order_needs_its_spacing(shapeloss, egg_model, egg):
+    np.save("a.npy", egg(50).T)
+    command = ("refine", egg_model, "a.npy", "-o", "b.npy", "--overwrite")
+    Path("b.npy").write_text("older")
+    assert "order of its own axes" in shapeloss(*command, fails=True)
+    shapeloss(*command, "--spacing", "3x2x2")
+    assert np.array_equal(np.load("b.npy"), egg(50).T)
