@@ -10,6 +10,7 @@ from typer import Option
 
 from shapeloss._utils.files import write_atomically
 from shapeloss.cli import options
+from shapeloss.cli.complete import complete
 from shapeloss.cli.evaluate import evaluate
 from shapeloss.cli.fit import fit
 from shapeloss.cli.inspect import inspect
@@ -53,5 +54,5 @@ def demo(
     print(f"\nSaved the picture as {printable(str(output))}")
 
 
-for command in (fit, inspect, score, refine, evaluate):
+for command in (fit, inspect, score, refine, complete, evaluate):
     app.command()(command)

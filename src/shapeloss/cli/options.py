@@ -11,7 +11,7 @@ from typer import Argument, Option
 from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.shape_model.structures import Structures
 
-_MASKS = "Reading the files"
+READING = "Reading the files"
 
 SOURCE_HELP = "A label file, a folder of them, or a folder with one folder per case."
 
@@ -20,12 +20,12 @@ Pattern = Annotated[
     Option(
         metavar="'*_seg.nii.gz'",
         help="The names of the label files, where scans lie beside them.",
-        rich_help_panel=_MASKS,
+        rich_help_panel=READING,
     ),
 ]
 PredictionPattern = Annotated[
     str | None,
-    Option(metavar="'pred*'", help="The names of the predictions.", rich_help_panel=_MASKS),
+    Option(metavar="'pred*'", help="The names of the predictions.", rich_help_panel=READING),
 ]
 Folder = Annotated[Path, Argument(metavar="FOLDER", help=SOURCE_HELP)]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file from `shapeloss fit`.")]
@@ -45,14 +45,14 @@ Labels = Annotated[
 ]
 Segment = Annotated[
     str | None,
-    Option(metavar="NAME", help="One segment of Slicer's .seg.nrrd.", rich_help_panel=_MASKS),
+    Option(metavar="NAME", help="One segment of Slicer's .seg.nrrd.", rich_help_panel=READING),
 ]
 Spacing = Annotated[
     str | None,
     Option(
         metavar="MM",
         help="The voxel size of files that store none: 0.5, or 0.5x0.5x2 in array axis order.",
-        rich_help_panel=_MASKS,
+        rich_help_panel=READING,
     ),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="A torch device, such as cuda.")]

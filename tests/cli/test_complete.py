@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from phantoms import kidney
+
+from shapeloss.io import read_mask, write_mask
+
+
+def dice(first, second):
+    return 2 * np.sum(first & second) / (first.sum() + second.sum())
+
+
+def central_slice(labels):
+    return labels * (np.arange(labels.shape[2]) == labels.shape[2] // 2)
+
+
+def test_one_slice_gives_the_same_anatomy_however_the_file_is_stored(shapeloss, egg_model, egg):
+    truth = egg(50)
+    drawn = central_slice(truth)
+    drawn[:4, :4, 11] = 9  # another organ
+    write_mask("sparse/a.nii.gz", drawn, spacing=(2, 2, 3))
+    sitk.WriteImage(sitk.DICOMOrient(sitk.ReadImage("sparse/a.nii.gz"), "IPL"), "sparse/b.nrrd")
+    write_mask("sparse/blank.nii", 0 * drawn, spacing=(2, 2, 3))
+    np.save("sparse/c.npy", drawn.T[:, ::-1, ::-1])
+    command = ("complete", egg_model, "sparse", "--spacing", "3x2x2")
+    out = shapeloss(*command, "-o", "whole", skips=2)
+    assert "a.nii.gz: from slices" in out
+    assert "blank.nii: it holds the labels [], and none" in out
+    assert "c.npy: it does not say how it lies" in out
+
+    whole = read_mask("whole/a.nii.gz")[0]
+    assert np.array_equal(whole[..., 11], drawn[..., 11])
+    assert min(dice(whole == label, truth == label) for label in (2, 5)) > 0.8
+    assert np.array_equal(read_mask("whole/b.nrrd")[0], whole)
+    assert sitk.ReadImage("whole/b.nrrd").IsSameImageGeometryAs(sitk.ReadImage("sparse/b.nrrd"))
+    shapeloss(*command, "-o", "told", "--pattern", "c*", "--axes", "SPL")
+    assert dice(np.load("told/c.npy")[:, ::-1, ::-1].T == 5, whole == 5) > 0.9
+
+
+def test_dots_of_a_flat_brush_are_no_slices_and_keep_their_labels(shapeloss, egg_model, egg):
+    drawn = np.zeros_like(egg(0))
+    drawn[6:9, 11:14, 11], drawn[16:19, 12:15, 11] = 7, 8
+    write_mask("a.nii", drawn, spacing=(2, 2, 3))
+    assert "from dots" in shapeloss(
+        "complete", egg_model, "a.nii", "-o", "b.nii", "--labels", "7,8"
+    )
+    whole = read_mask("b.nii")[0]
+    assert min(dice(whole == 7, egg(50) == 2), dice(whole == 8, egg(50) == 5)) > 0.6
+
+
+def test_three_ways_to_store_scribbles_agree(shapeloss, model_2d):
+    model_2d.save("model.safetensors")
+    truth = kidney(2, 200).mask
+    known = np.random.default_rng(0).random(truth.shape) < 0.03
+    ways = {
+        "a": (np.where(known, 2 - truth, 0), ["--background", 2]),
+        "b": (np.where(known, truth, 4), ["--unlabelled", 4]),
+        "c": (np.where(known, truth, -100), []),
+    }
+    for name, (drawn, options) in ways.items():
+        np.save(name, drawn)
+        shapeloss("complete", "model.safetensors", f"{name}.npy", "-o", "out", *options)
+        assert np.array_equal(np.load(f"out/{name}.npy"), np.load("out/a.npy"))
+    assert dice(np.load("out/a.npy") == 1, truth) > 0.85
+    forgotten = ("complete", "model.safetensors", "b.npy", "-o", "new")
+    assert "--unlabelled 4" in shapeloss(*forgotten, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ([], "--axis"),
+        (["--labels", 1], "needs 2"),
+        (["--background", 5], "label of the model"),
+        (["--drawn", "slices", "--background", 9], "one at most"),
+    ],
+)
+def test_what_is_unclear_is_asked(shapeloss, egg_model, egg, options, cause):
+    write_mask("a.nii", egg(50) * np.isin(np.arange(22), [10, 11]), spacing=(2, 2, 3))
+    assert cause in shapeloss("complete", egg_model, "a.nii", "-o", "out", *options, fails=True)
