@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from shapeloss.io import list_masks, read_mask
+from shapeloss.io import list_masks, read_mask, write_mask
 
 
 @pytest.mark.parametrize(
@@ -62,3 +62,19 @@ def test_a_folder_lists_only_its_masks(tmp_path):
     for name in ["old.nii/d.png", "c.seg.nrrd", "a.nii.gz", "b.PNG"]:
         (tmp_path / name).touch()
     assert [path.name for path in list_masks(tmp_path)] == ["a.nii.gz", "b.PNG", "c.seg.nrrd"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", [".nii.gz", ".nrrd", ".mha", ".tif", ".png", ".npy"])
+def test_any_damage_that_stops_a_reader_names_the_file(tmp_path, suffix):
+    path, generator, messages = tmp_path / f"mask{suffix}", np.random.default_rng(0), []
+    write_mask(path, np.eye(5))
+    content = np.frombuffer(path.read_bytes(), np.uint8)
+    for place in generator.integers(len(content), size=40):
+        path.write_bytes(np.where(np.arange(len(content)) == place, 0, content).tobytes())
+        try:
+            read_mask(path)
+        except ValueError as error:
+            messages.append(str(error))
+    assert messages
+    assert all(path.name in message for message in messages)

@@ -16,7 +16,7 @@ from shapeloss.io.labels import as_labels, refuse_grey_levels
 from shapeloss.io.layers import merge_layers, spread_layers
 from shapeloss.io.orientation import Orientation
 from shapeloss.io.segments import choose_segments, list_segments, merge_segments, spread_segments
-from shapeloss.io.stored import Stored
+from shapeloss.io.stored import Stored, damaged
 
 _SPACING_ROUNDING = 0.005  # of a spacing that was saved with three decimals
 _SAME_FORMAT = {
@@ -46,7 +46,7 @@ class LabelFile:
         if not path.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         with blaming(path):
-            self.stored: Stored = format_of(path, known).read(path)
+            self.stored = _read(path, known)
             layers = self.stored.layers
             if layers.dtype.kind == "c":
                 raise ValueError("it holds complex numbers. Save their magnitude.")
@@ -123,6 +123,16 @@ class LabelFile:
             else:
                 layers = spread_layers(self.stored, values)
             write_through_draft(path, lambda draft: self.stored.save(draft, layers))
+
+
+def _read(path: Path, known: tuple[str, ...]) -> Stored:
+    reader = format_of(path, known)
+    try:
+        return reader.read(path)
+    except (ValueError, PermissionError):
+        raise
+    except Exception as error:  # on a damaged file, the libraries raise nearly anything
+        raise damaged(suffix_of(path), error) from error
 
 
 def write_through_draft(path: Path, write: Callable[[Path], None]) -> None:

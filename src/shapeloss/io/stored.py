@@ -58,7 +58,7 @@ def millimetres(unit: str) -> float | None:
     return _MILLIMETRES.get(unit.strip().lower().removesuffix("s"))
 
 
-def damaged(kind: str, cause: object) -> ValueError:
+def damaged(suffix: str, cause: object) -> ValueError:
     """The error for a file that its format's library gave up on."""
-    reason = " ".join(str(cause).split()).rstrip(".") or type(cause).__name__
-    return ValueError(f"it is truncated, damaged or not {kind} ({reason}).")
+    reason = str(cause).strip().rpartition("\n")[2].rstrip(".") or type(cause).__name__
+    return ValueError(f"it is truncated, damaged or no {suffix} file ({reason}).")

@@ -10,7 +10,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from shapeloss.io.orientation import LPS, new_grid, split_steps
-from shapeloss.io.stored import Stored, check_size, damaged
+from shapeloss.io.stored import Stored, check_size
 
 _LONGEST_HEADER = 2**16
 
@@ -20,15 +20,12 @@ def read(path: Path) -> Stored:
     reader: Any = sitk.ImageFileReader()
     reader.SetImageIO("MetaImageIO")
     reader.SetFileName(_for_itk(path))
-    try:
-        reader.ReadImageInformation()
-        size = reader.GetSize()
-        check_size((*size, reader.GetNumberOfComponents()))
-        if math.prod(size[3:]) > 1:
-            raise ValueError(f"it has the shape {size}, not that of one 2D or 3D image.")
-        image = reader.Execute()
-    except RuntimeError as error:
-        raise damaged("a MetaImage", str(error).splitlines()[-1]) from error
+    reader.ReadImageInformation()
+    size = reader.GetSize()
+    check_size((*size, reader.GetNumberOfComponents()))
+    if math.prod(size[3:]) > 1:
+        raise ValueError(f"it has the shape {size}, not that of one 2D or 3D image.")
+    image = reader.Execute()
     with path.open("rb") as file:
         header = file.read(_LONGEST_HEADER).partition(b"ElementDataFile")[0]
 

@@ -1,38 +1,28 @@
 """NIfTI-1 and 2, Analyze and FreeSurfer's MGH, through nibabel."""
 
 import os
-import zlib
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import nibabel as nib
 import numpy as np
-from nibabel.filebasedimages import ImageFileError
-from nibabel.freesurfer.mghformat import MGHError
 from nibabel.openers import ImageOpener
-from nibabel.spatialimages import HeaderDataError
-from nibabel.wrapstruct import WrapStructError
 from numpy.lib import recfunctions
 
 from shapeloss.io.orientation import new_grid, split_steps
-from shapeloss.io.stored import Stored, check_size, damaged
+from shapeloss.io.stored import Stored, check_size
 
-_FAULTS = (ImageFileError, HeaderDataError, WrapStructError, MGHError)
-_FAULTS_BELOW = (OSError, EOFError, zlib.error, TypeError, KeyError)
 _UNITS = {1: 1e3, 3: 1e-3}  # NIfTI's codes for metres and microns
 
 
 def read(path: Path) -> Stored:
     """The voxels, placed by nibabel's affine: the sform if there is one, and else the qform."""
-    try:
-        image: Any = nib.load(path)
-        check_size(image.shape)
-        if len(image.shape) < 2 or image.shape[3:4] > (1,):
-            raise ValueError(f"it has the shape {image.shape}, not that of one 2D or 3D image.")
-        voxels = _read_voxels(image)
-    except (*_FAULTS, *_FAULTS_BELOW) as error:
-        raise damaged("a NIfTI, Analyze or MGH file", error) from error
+    image: Any = nib.load(path)
+    check_size(image.shape)
+    if len(image.shape) < 2 or image.shape[3:4] > (1,):
+        raise ValueError(f"it has the shape {image.shape}, not that of one 2D or 3D image.")
+    voxels = _read_voxels(image)
     if voxels.dtype.names:  # RGB
         voxels = recfunctions.structured_to_unstructured(voxels)
     dims = min(len(image.shape), 3)

@@ -11,8 +11,8 @@ def read(path: Path) -> Stored:
     """The array. Nothing is unpickled."""
     try:
         array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, OverflowError) as error:
-        raise damaged("a plain array", error) from error
+    except ValueError as error:
+        raise damaged(".npy", error) from error
     check_size(array.shape)
     return Stored(np.array(array)[None], lambda target, layers: np.save(target, layers[0]))
 

@@ -3,7 +3,6 @@
 import gzip
 import itertools
 import re
-import zlib
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,13 +29,13 @@ def read(path: Path) -> Stored:
         lines = [line.decode(errors="surrogateescape").rstrip() for line in raw_lines]
         try:
             header = nrrd.read_header(lines or [""])
-        except (nrrd.NRRDError, ValueError) as error:
-            raise damaged("a NRRD file", error) from error
+        except ValueError as error:
+            raise damaged(".nrrd", error) from error
         check_size(header.get("sizes", ()))
         try:
             voxels = nrrd.read_data(header, file, str(path))
-        except (nrrd.NRRDError, ValueError, KeyError, zlib.error, OSError) as error:
-            raise damaged("a NRRD file", error) from error
+        except ValueError as error:
+            raise damaged(".nrrd", error) from error
 
     listed = [axis for axis in range(voxels.ndim) if not _is_spatial(header, axis)]
     spatial = [axis for axis in range(voxels.ndim) if axis not in listed]

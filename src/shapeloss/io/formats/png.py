@@ -7,7 +7,7 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
-from shapeloss.io.stored import Stored, damaged
+from shapeloss.io.stored import Stored
 
 _BIT_DEPTH = 24  # its place in every PNG file
 
@@ -24,8 +24,6 @@ def read(path: Path) -> Stored:
             pixels = np.asarray(picture.convert("RGB") if picture.mode == "CMYK" else picture)
     except Image.DecompressionBombError as error:
         raise ValueError(f"its header declares a size over the limit. {error}") from error
-    except (OSError, SyntaxError, imagecodecs.PngError) as error:
-        raise damaged("a PNG or JPEG picture", error) from error
     if picture.mode == "L" and depth < 8:  # Pillow stretches these to fill a byte
         pixels = pixels // (255 // (2**depth - 1))
     palette = np.reshape(picture.getpalette() or [], (-1, 3)) if picture.mode == "P" else None

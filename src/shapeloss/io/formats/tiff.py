@@ -1,6 +1,5 @@
 """TIFF, with ImageJ's and OME's calibrations, through tifffile."""
 
-import struct
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,8 @@ def read(path: Path) -> Stored:
     try:
         with tifffile.TiffFile(path) as file:
             return _read_stack(file)
-    except (tifffile.TiffFileError, struct.error, RuntimeError, IndexError, KeyError) as error:
-        raise damaged("a TIFF file", error) from error
+    except tifffile.TiffFileError as error:
+        raise damaged(".tif", error) from error
 
 
 def _read_stack(file: Any) -> Stored:
@@ -42,7 +41,7 @@ def _read_stack(file: Any) -> Stored:
     try:
         voxels = np.stack([each.asarray() for each in file.series]).reshape(shape)
     except ValueError as error:
-        raise damaged("a TIFF file", error) from error
+        raise damaged(".tif", error) from error
 
     # tifffile stores an array of 3 or 4 slices as the planes of a colour picture.
     colour = "S" in axes and not (series.kind == "shaped" and axes[-1] != "S")
