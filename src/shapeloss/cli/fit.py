@@ -102,7 +102,7 @@ def fit(
         masks = MaskFolder(
             folder,
             pattern=pattern,
-            labels=chosen and [label for structure in chosen for label in structure],
+            labels=sum(chosen, ()) if chosen else None,
             segment=segment,
             spacing=options.read_spacing(spacing),
             keep_cut=True,  # the fit judges each organ of a pair on its own

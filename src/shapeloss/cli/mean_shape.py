@@ -36,7 +36,7 @@ def write_mean_mesh(path: Path, model: ShapeModel) -> None:
 
 def _mean_maps(model: ShapeModel) -> tuple[torch.Tensor, tuple[float, ...]]:
     frame, rotation = model.frame, model.usual_poses[0].rotation
-    shape = np.ceil(np.abs(rotation) @ frame.shape * _ZOOM).astype(int).tolist()
+    shape = np.ceil(np.abs(rotation) @ np.array(frame.shape) * _ZOOM).astype(int).tolist()
     spacing = (frame.step / _ZOOM,) * frame.dims
     pose = rotated_by(torch.tensor(rotation, dtype=torch.float32)[None])
     maps = model.decode(ShapeCode(pose, torch.zeros(1, model.num_modes)), shape, spacing=spacing)[0]
