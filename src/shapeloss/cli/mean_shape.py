@@ -17,7 +17,7 @@ from shapeloss.shape_model.structures import name_structure
 
 MESH_SUFFIXES = (".stl", ".obj")
 
-_ZOOM = 3  # the maps are smooth, so a finer grid shows the surface without steps
+_ZOOM = 2  # the maps are smooth, so a finer grid shows the surface without steps
 _TITLE = "A mean shape from shapeloss. SPACE=RAS"  # without it, 3D Slicer assumes LPS
 _STL_TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("unused", "<u2")])
 
