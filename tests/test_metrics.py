@@ -92,8 +92,8 @@ def test_swapped_missed_and_invented_labels_score_nothing(other):
     assert {label: each.dice for label, each in scores.items()} == dict.fromkeys(
         [1, other, 3, 4], 0
     )
-    assert scores[3][1:] == (math.inf, math.inf, 0, (0, 0), (1, 0))
-    assert metrics.by_label(swapped, target, labels=[7]) == {7: (1, 0, 0, 1, (0, 0), (0, 0))}
+    assert scores[3][1:] == (math.inf, math.inf, 0, (0, 0), (1, 0), True)
+    assert metrics.by_label(swapped, target, labels=[7]) == {7: (1, 0, 0, 1, (0, 0), (0, 0), False)}
     for metric in (metrics.dice, metrics.hd95):
         with pytest.raises(ValueError, match="by_label"):
             metric(swapped, target)
@@ -139,6 +139,14 @@ def test_an_opened_ring_has_the_wrong_topology():
     opened = ring * (np.arange(5) < 3)
     assert metrics.by_label(opened, ring)[1].wrong_topology
     assert not metrics.by_label(np.roll(ring, 1), ring)[1].wrong_topology
+
+
+def test_a_speck_is_wrong_in_the_prediction_but_not_required_of_it():
+    clean = np.pad(np.ones((20, 20), int), 3)
+    speckled = clean.copy()
+    speckled[0, 0], speckled[9, 9] = 1, 0
+    assert metrics.by_label(speckled, clean)[1].wrong_topology
+    assert not metrics.by_label(clean, speckled)[1].wrong_topology
 
 
 def test_empty_masks():

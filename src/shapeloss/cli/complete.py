@@ -140,7 +140,7 @@ def _complete(
             "it does not say how it lies in the patient, and a completion leans on that. Give "
             "--axes, such as SPL for an array from SimpleITK."
         )
-    found, remarks, blank = torch.zeros_like(images.labels, dtype=torch.int32), [], 0
+    found, remarks, blank = torch.zeros_like(images.labels, dtype=torch.uint8), [], 0
     for index, labels in enumerate(images.labels):
         if labels.max() <= 0 or (images.axis is not None and labels.min() >= 0):
             found[index] = labels.clamp(min=0)
@@ -149,6 +149,7 @@ def _complete(
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             shares = model.complete(labels[None], spacing=images.spacing, axes=axes)[0]
-        found[index] = shares.max(0).indices  # on a CPU, several times as fast as argmax
+        for plane, each in zip(found[index], shares.unbind(1), strict=True):  # to save memory
+            plane[:] = each.max(0).indices
         remarks += [images.place(index) + str(warning.message) for warning in caught]
     return found, remarks + [f"{blank} slices with no mark of the organ stay empty"] * bool(blank)

@@ -137,7 +137,7 @@ def _row(case: str, label: int, scores: LabelScores) -> Row:
         for what, ours, theirs in zip(
             ("pieces", "holes"), scores.predicted, scores.expected, strict=True
         )
-        if ours != theirs
+        if ours != theirs and scores.wrong_topology
     )
     if scores.hd95 == math.inf:
         note = "missed" if scores.expected.pieces else "invented"

@@ -15,8 +15,8 @@ class Topology(NamedTuple):
     holes: int
 
 
-def topology(mask: Image) -> Topology:
-    """Count the pieces and holes of a 2D or 3D mask, however small.
+def topology(mask: Image, *, least_share: float = 0.0) -> Topology:
+    """Count the pieces and holes of a 2D or 3D mask that have `least_share` of its volume or more.
 
     Examples:
         >>> topology(np.array([[1, 1, 1, 0, 1], [1, 0, 1, 0, 0], [1, 1, 1, 0, 0]]))
@@ -24,7 +24,7 @@ def topology(mask: Image) -> Topology:
     """
     inside = as_mask(mask, "mask")
     require_one_case(inside)
-    return Topology(*count_topology(inside.squeeze(flat_axes(inside.shape))))
+    return Topology(*count_topology(inside.squeeze(flat_axes(inside.shape)), least_share))
 
 
 def largest_component(mask: Image) -> np.ndarray:

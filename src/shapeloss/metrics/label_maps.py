@@ -11,6 +11,7 @@ from shapeloss.metrics.components import Topology, topology
 from shapeloss.metrics.masks import Image, as_label_maps, require_one_case
 from shapeloss.metrics.overlap import dice
 from shapeloss.metrics.surface import directed_distances, share_within, summarize
+from shapeloss.shape_model.limits import NEGLIGIBLE_SHARE
 
 DEFAULT_TOLERANCE = 2.0
 """In millimetres, two or three voxels of a usual CT scan."""
@@ -28,6 +29,9 @@ class LabelScores(NamedTuple):
         surface_dice: From 0 to 1.
         predicted: The `topology` of the prediction.
         expected: That of the target.
+        wrong_topology: Whether the prediction has more pieces or holes than the target, or fewer
+            than it has of 0.5% of its volume or more. Smaller ones are slips of the labeller's
+            hand, which a prediction need not repeat.
     """
 
     dice: float
@@ -36,11 +40,7 @@ class LabelScores(NamedTuple):
     surface_dice: float
     predicted: Topology
     expected: Topology
-
-    @property
-    def wrong_topology(self) -> bool:
-        """Whether the prediction has other numbers of pieces or holes than the target."""
-        return self.predicted != self.expected
+    wrong_topology: bool
 
 
 def by_label(
@@ -81,8 +81,15 @@ def by_label(
         distances = directed_distances(*pair, steps)
         _, hd95, mean = summarize(*distances)
         within = share_within(tolerance, *distances)
-        scores[label] = LabelScores(dice(*pair), hd95, mean, within, *map(topology, pair))
+        found, expected = map(topology, pair)
+        wrong = found != expected and _is_wrong(found, expected, pair[1])
+        scores[label] = LabelScores(dice(*pair), hd95, mean, within, found, expected, wrong)
     return scores
+
+
+def _is_wrong(found: Topology, expected: Topology, truth: np.ndarray) -> bool:
+    fewest = topology(truth, least_share=NEGLIGIBLE_SHARE)
+    return not all(a <= b <= c for a, b, c in zip(fewest, found, expected, strict=True))
 
 
 def _boxes(labels: np.ndarray) -> dict[int, Box]:
@@ -94,7 +101,9 @@ def _boxes(labels: np.ndarray) -> dict[int, Box]:
             int(label): bounding_box(labels == label) for label in np.unique(labels[labels > 0])
         }
     else:
-        found = dict(enumerate(find_objects(labels.astype(np.int32)), 1))
+        found = dict(
+            enumerate(find_objects(labels.view(np.uint8) if labels.dtype == bool else labels), 1)
+        )
     return {label: box for label, box in found.items() if box is not None}
 
 
