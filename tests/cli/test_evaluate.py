@@ -81,6 +81,14 @@ def test_no_case_drops_out_in_silence(shapeloss):
         assert rows[case, ""]["note"] in out
 
 
+def test_the_labels_of_other_folds_take_one_line(shapeloss):
+    for case in range(30):
+        save(f"labels/{case}.npy", TRUTH)
+    save("predictions/7.npy", TRUTH)
+    assert shapeloss(*EVALUATE, skips=1).count("29 cases have no prediction") == 1
+    assert len({case for case, _ in read_rows()}) == 30
+
+
 def test_255_is_white_or_has_to_be_explained(shapeloss):
     save("predictions/a.npy", TRUTH > 0)
     save("labels/a.npy", 255 * (TRUTH > 0))

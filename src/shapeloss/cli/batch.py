@@ -1,7 +1,7 @@
 """Working through many files, so that a bad one is named and does not cost the rest."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
 
 from tqdm.auto import tqdm
@@ -36,10 +36,10 @@ class Batch:
             first, *others = self.failures.values()
             raise ValueError(first + f" The other {len(others)} failed too." * bool(others))
 
-    def finish(self) -> None:
-        """Name each failure, and fail if there was one."""
+    def finish(self, lines: Iterable[str] | None = None) -> None:
+        """Name each failure, or print `lines` for them, and fail if there was one."""
         sys.stdout.flush()
-        for reason in self.failures.values():
+        for reason in self.failures.values() if lines is None else lines:
             print(printable(reason), file=sys.stderr)
         if self.failures:
             total = len(self._names)

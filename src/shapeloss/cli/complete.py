@@ -15,6 +15,7 @@ from shapeloss.cli.outputs import rewrite
 from shapeloss.io.cases import Case
 from shapeloss.io.labels import labels_in
 from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.refinement.report import plural
 from shapeloss.shape_model.structures import select_labels
 
 _DRAWING = "How the files were drawn"
@@ -152,4 +153,6 @@ def _complete(
         for plane, each in zip(found[index], shares.unbind(1), strict=True):  # to save memory
             plane[:] = each.max(0).indices
         remarks += [images.place(index) + str(warning.message) for warning in caught]
-    return found, remarks + [f"{blank} slices with no mark of the organ stay empty"] * bool(blank)
+    return found, remarks + [
+        f"{plural(blank, 'slice')} with no mark of the organ left empty"
+    ] * bool(blank)

@@ -19,6 +19,7 @@ from shapeloss.metrics.label_maps import DEFAULT_TOLERANCE, LabelScores, by_labe
 
 _SCORES = {"dice": ".2f", "hd95": ".2f", "mean_distance": ".2f", "surface_dice": ".2f"}
 _COUNTS = ("cases", "missed", "invented", "wrong_topology")
+_MOST_LISTED = 10
 _FORMATS = _SCORES | dict.fromkeys(_COUNTS, "d")
 
 
@@ -92,7 +93,17 @@ def evaluate(
     )
     if any(row["note"] in ("missed", "invented") for row in rows):
         print("A missed or invented organ counts as 0 in both Dice, but has no distances.")
-    batch.finish()
+    batch.finish(_condense(batch.failures))
+
+
+def _condense(failures: dict[str, str]) -> list[str]:
+    """The predictions of one fold leave hundreds of labels alone, which would bury the summary."""
+    alone = [case for case, reason in failures.items() if reason == f"{case} has no prediction."]
+    if len(alone) <= _MOST_LISTED:
+        return list(failures.values())
+    listed = ", ".join(alone[:_MOST_LISTED])
+    others = [reason for case, reason in failures.items() if case not in alone]
+    return [f"{len(alone)} cases have no prediction: {listed}, ... --csv lists them all.", *others]
 
 
 def _pair(ours: Cases, theirs: Cases) -> dict[str, tuple[list[str], list[str]]]:

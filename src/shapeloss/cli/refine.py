@@ -53,4 +53,4 @@ def _describe(images: Images, reports: list[RefineReport]) -> str:
     changed = [f"{images.place(i)}{report}" for i, report in enumerate(reports) if report.changed]
     notes = Counter(note for report in reports if not report.changed for note in report.notes)
     alone = [f"in {count} of {len(reports)} slices, {note}" for note, count in notes.items()]
-    return ". ".join([*(changed or ["unchanged"]), *alone])
+    return " | ".join([*(changed or ["unchanged"]), *alone])
