@@ -90,6 +90,12 @@ def test_a_model_remembers_its_label_and_says_what_is_wrong(shapeloss, save_mask
     assert (rows["0"]["organs"], float(rows["0"]["volume"])) == ("2", 5 * np.sum(pair(0) == 2))
 
 
+def test_an_unusual_place_counts_only_when_asked(shapeloss, save_mask, egg_model, egg):
+    save_mask("a", np.pad(egg(0), [(40, 0), (0, 0), (0, 0)]), (2, 2, 3))
+    assert "usual place" not in shapeloss("score", egg_model, "masks")
+    assert "usual place" in shapeloss("score", egg_model, "masks", "--check-position")
+
+
 def test_a_model_remembers_its_segment(shapeloss):
     names = {
         "Segment0_Name": "fat",

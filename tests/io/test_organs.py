@@ -85,6 +85,7 @@ def test_a_crop_around_two_organs_cuts_neither(tmp_path):
     segments = {"Segment0_Name": "left", "Segment0_Layer": "0", "Segment0_LabelValue": "1"}
     nrrd.write(str(tmp_path / "a.seg.nrrd"), pair, segments)
     assert read_organ(tmp_path / "a.seg.nrrd", segment="left").flaw() is None
+    assert read_organ(save(path, pair[6:]), labels=[1]).flaw() == "cut by the scan's edge"
 
 
 def test_a_broken_file_is_named_and_costs_no_other(tmp_path):

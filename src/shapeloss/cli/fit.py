@@ -9,7 +9,6 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-from tqdm.auto import tqdm
 from typer import Option
 
 from shapeloss.cli import options
@@ -112,7 +111,7 @@ def fit(
         chosen = ((1,),) if segment else chosen
         notes = {"segment": segment, "slices": "yes" if slices else None}
         model = fit_shape_model(
-            _slices(masks, chosen or (masks.labels,)) if slices else _whole(masks),
+            _slices(masks, chosen or (masks.labels,)) if slices else _Files(masks),
             structures=chosen,
             instances=instances,
             keep_cut=keep_cut,
@@ -151,13 +150,22 @@ def _announce(
     sys.stdout.flush()
 
 
-def _whole(masks: MaskFolder) -> Iterator[LabelMap]:
-    yield from tqdm(masks.label_maps(), "Reading files", len(masks), leave=False, disable=None)
+class _Files:
+    """A stream that knows its length, so that the fit's progress bar has an end."""
+
+    def __init__(self, masks: MaskFolder) -> None:
+        self._masks = masks
+
+    def __len__(self) -> int:
+        return len(self._masks)
+
+    def __iter__(self) -> Iterator[LabelMap]:
+        return self._masks.label_maps()
 
 
 def _slices(masks: MaskFolder, structures: Structures) -> Iterator[LabelMap]:
     """The slices that hold every structure."""
-    for labels, spacing, name in _whole(masks):
+    for labels, spacing, name in masks.label_maps():
         if labels.ndim != 3:
             raise ValueError(f"--slices is for volumes, but {name} is 2D already.")
         axis, steps = slice_axis(spacing)

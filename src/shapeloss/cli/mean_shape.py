@@ -43,7 +43,7 @@ def _mean_maps(model: ShapeModel) -> tuple[torch.Tensor, tuple[float, ...]]:
     box = bounding_box((maps < 0).any(0).numpy())
     if box is None:
         raise ValueError("The mean shape is empty, since the model's masks hardly overlap.")
-    return maps[(..., *grow_box(box, _ZOOM, shape))], spacing
+    return maps[:, *grow_box(box, _ZOOM, shape)], spacing
 
 
 _Surfaces = Iterator[tuple[str, np.ndarray, np.ndarray]]

@@ -1,6 +1,7 @@
 """`shapeloss score`: which label files look wrong, and why."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -43,6 +44,12 @@ def score(
         Option("--output", "-o", "--csv", help="Also write the table, with poses, as CSV."),
     ] = None,
     labels: options.Labels = None,
+    check_position: Annotated[
+        bool,
+        Option(
+            "--check-position", help="Also flag organs in an unusual place, as swapped sides are."
+        ),
+    ] = False,
     pattern: options.Pattern = None,
     segment: options.Segment = None,
     spacing: options.Spacing = None,
@@ -57,7 +64,7 @@ def score(
     cases = find_cases(loaded, folder, pattern, segment, spacing)
     if output is not None:
         options.check_output(output, ".csv", [model, *cases.paths.values()])
-    scorer = _Scorer(loaded, chosen or ([1] if segment else None), torch_device)
+    scorer = _Scorer(loaded, chosen or ([1] if segment else None), check_position, torch_device)
     batch = Batch(cases.paths)
     scored = batch.map("Scoring", lambda name: scorer.measure(cases.read(name)))
     rows: list[Row] = [{"file": name, **row} for name, row in scored]
@@ -73,8 +80,15 @@ def score(
 
 
 class _Scorer:
-    def __init__(self, model: ShapeModel, labels: list[int] | None, device: torch.device) -> None:
-        self.model, self.labels, self.device = model, labels, device
+    def __init__(
+        self,
+        model: ShapeModel,
+        labels: list[int] | None,
+        check_position: bool,
+        device: torch.device,
+    ) -> None:
+        self.model, self.device = model, device
+        self.explain = partial(model.explain, labels=labels, check_position=check_position)
         self.structures = named_structures(model.summary, labels, binary=False)
         self.readout = PoseReadout(model.summary)
 
@@ -88,9 +102,7 @@ class _Scorer:
         if images.axis is not None:  # as in the fit, the slices that hold every structure
             held = sum(select_labels(maps, labels).any((1, 2)) * 1 for labels in structures)
             rows = np.flatnonzero(held == np.max(held))[: None if np.max(held) else 1].tolist()
-        reports = self.model.explain(
-            images.labels[rows], spacing=images.spacing, labels=self.labels
-        )
+        reports = self.explain(images.labels[rows], spacing=images.spacing)
         row, report = max(zip(rows, reports, strict=True), key=lambda pair: pair[1].score)
 
         whole = maps[row] if images.axis is not None else case.file.beside_other_segments(maps[row])
