@@ -18,6 +18,7 @@ from shapeloss.cli.text import print_left_out, printable
 from shapeloss.io import MaskFolder, list_masks
 from shapeloss.shape_model.fit.label_maps import MAX_MASKS, LabelMap, check_count
 from shapeloss.shape_model.fit.pipeline import fit_shape_model
+from shapeloss.shape_model.fit.selection import CUT
 from shapeloss.shape_model.structures import Structures, name_structure, select_labels
 
 
@@ -126,6 +127,8 @@ def fit(
         )
     model.save(output)
     print_left_out(model.summary.left_out)
+    if not slices and Counter(model.summary.left_out.values())[CUT] > len(model.summary.names):
+        print("Most organs meet the scan's edge. See --keep-cut, or --slices if slices are thick.")
     print()
     print_facts(model)
     print(f"\nSaved. To see it: shapeloss inspect {printable(shlex.quote(str(output)))}")

@@ -30,7 +30,10 @@ PredictionPattern = Annotated[
 Folder = Annotated[Path, Argument(metavar="FOLDER", help=SOURCE_HELP)]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file from `shapeloss fit`.")]
 OutputFolder = Annotated[
-    Path, Option("--output", "-o", metavar="FOLDER", help="Gets one file for each, of equal name.")
+    Path,
+    Option(
+        "--output", "-o", metavar="FOLDER", help="The results go here, under their inputs' names."
+    ),
 ]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace files in that folder, but never an input.")

@@ -52,7 +52,7 @@ def surface_dice(
 ) -> float:
     """The share of both surfaces that lies within `tolerance` of the other one, from 0 to 1.
 
-    This is the normalised surface Dice (Nikolov et al. 2021), on the surfaces of
+    This is the normalised surface Dice as MONAI computes it, on the surfaces of
     `surface_distances`. It is 1 if both masks are empty, and 0 if only one is.
 
     Examples:
