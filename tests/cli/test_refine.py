@@ -46,11 +46,12 @@ def test_each_file_comes_back_mended_in_its_own_form(shapeloss, egg_model, egg):
     assert nib.load("refined/a/seg.nii.gz").header == nib.load("predictions/a/seg.nii.gz").header
 
 
-def test_a_white_mask_stays_white(shapeloss, model_2d):
+@pytest.mark.parametrize("white", [np.uint8(255), np.uint16(65535)])
+def test_a_white_mask_stays_white(shapeloss, model_2d, white):
     model_2d.save("model.safetensors")
-    truth = np.uint8(255) * kidney(2, 200).mask
+    truth = white * kidney(2, 200).mask
     flawed = truth.copy()
-    flawed[:2, :2] = 255
+    flawed[:2, :2] = white
     Image.fromarray(flawed).save("a.png")
     shapeloss("refine", "model.safetensors", "a.png", "-o", "out")
     assert np.array_equal(Image.open("out/a.png"), truth)

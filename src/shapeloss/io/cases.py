@@ -93,7 +93,9 @@ class Case(NamedTuple):
 
     def write(self, path: Path, labels: np.ndarray) -> None:
         """Write other labels as this file stores its own."""
-        self.file.write(path, np.where(labels == 1, self.white, labels) if self.white else labels)
+        if self.white:
+            labels = np.where(labels == 1, np.uint16(self.white), labels)
+        self.file.write(path, labels)
 
 
 class Cases:
