@@ -39,7 +39,7 @@ def acorns(seeds, **options):
 def acorn_model(structures=(1, 2, 3)):
     masks = acorns(range(40))
     return sl.fit_shape_model(
-        masks, structures=structures, cells=2000, stn_steps=1, modes=8, progress=False
+        masks, structures=structures, cells=2000, pose="moments", modes=8, progress=False
     )
 
 

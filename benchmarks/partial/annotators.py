@@ -3,6 +3,7 @@
 import numpy as np
 
 from benchmarks.augmentation import UNLABELLED
+from shapeloss import labels_from_extreme_points
 
 
 def clicks(
@@ -30,6 +31,13 @@ def three_slices(labels: np.ndarray, rng: np.random.Generator, axis: int) -> np.
     along = np.nonzero(labels)[axis]
     places = along.min() + np.ptp(along) * np.array([0.25, 0.5, 0.75])
     return _slices(labels, axis, places.round().astype(int).tolist())
+
+
+def extreme_points(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """One voxel at each end of the organ, on every axis."""
+    inside, drawn = rng.permutation(np.argwhere(labels)), np.zeros_like(labels)
+    drawn[tuple(inside[np.concatenate([inside.argmin(0), inside.argmax(0)])].T)] = 1
+    return labels_from_extreme_points(drawn).astype(labels.dtype)
 
 
 def _slices(labels: np.ndarray, axis: int, places: list[int]) -> np.ndarray:

@@ -101,9 +101,10 @@ def cine(data: Path) -> Iterator[Scan]:
 
 
 def hippocampi(data: Path) -> Iterator[Scan]:
-    """MRI (Medical Segmentation Decathlon) at 1 mm, with the hippocampus as one structure."""
+    """MRI (Medical Segmentation Decathlon) at 4/3 mm, with the hippocampus as one structure."""
     for number, (patient, image, labels) in enumerate(dense.hippocampi(data)):
-        yield Scan(patient, f"{patient}_{number}", image, labels > 0)
+        view = _View((24, 40, 32), np.full(3, 4 / 3), _middle(labels))
+        yield Scan(patient, f"{patient}_{number}", view.image(image), view.labels(labels > 0))
 
 
 def mri_kidneys(data: Path) -> Iterator[Scan]:
@@ -129,11 +130,13 @@ def ct_kidneys(data: Path) -> Iterator[Scan]:
 
 
 _PLANAR = {"classes": 4, "steps": 800, "batch_size": 8}
-ECHO = Dataset(echo, (240, 160, 200), 1.0, "pixels", augmentation=Augmentation((1,)), **_PLANAR)
+ECHO = Dataset(
+    echo, (240, 160, 200), 1.0, "pixels", augmentation=Augmentation((), 15, 1.15), **_PLANAR
+)
 CINE = Dataset(
     cine, (220, 120, 200), 2.5, augmentation=Augmentation((0, 1), 30), slice_spacing=10, **_PLANAR
 )
-HIPPOCAMPI = Dataset(hippocampi, (44, 24, 30), 1.0)
+HIPPOCAMPI = Dataset(hippocampi, (44, 24, 30), 4 / 3)
 MRI_KIDNEYS = Dataset(mri_kidneys, (12, 8, 20), 4.0)
 CT_KIDNEYS = Dataset(ct_kidneys, (40, 20, 0), 2.0)
 

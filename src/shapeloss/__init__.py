@@ -22,6 +22,7 @@ from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
 from shapeloss.losses.hausdorff import HausdorffLoss
 from shapeloss.losses.linear_modes import LinearModeLoss
 from shapeloss.losses.moment_pose import MomentPoseLoss
+from shapeloss.losses.partial import PartialLabelLoss
 from shapeloss.losses.prior import ShapePriorLoss
 from shapeloss.losses.sdm_regression import SDMRegressionLoss
 from shapeloss.losses.shape import ShapeLoss
@@ -54,6 +55,7 @@ __all__ = [
     "LinearModeLoss",
     "Measured",
     "MomentPoseLoss",
+    "PartialLabelLoss",
     "Pose",
     "PoseNetwork",
     "RefineReport",

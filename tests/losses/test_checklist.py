@@ -29,9 +29,9 @@ def ellipse_model():
     return fit_shape_model(masks, cells=900, stn_steps=10, progress=False)
 
 
-def shape_loss(**options):
+def shape_loss(kind=ShapeLoss, **options):
     # An image 20 times as large keeps its organ's size by a finer spacing.
-    criterion = ShapeLoss(copy.deepcopy(ellipse_model()), ramp_steps=0, **options)
+    criterion = kind(copy.deepcopy(ellipse_model()), ramp_steps=0, **options)
     criterion.register_forward_pre_hook(scale_spacing, with_kwargs=True)
     return criterion
 
@@ -49,6 +49,7 @@ LOSSES = {
     "amplified_ce_paper": AmplifiedCrossEntropyLoss.paper,
     "amplified_mse_with_map": lambda **options: AmplifiedMSELoss([2.0], **options),
     "shape": shape_loss,
+    "partial": functools.partial(shape_loss, sl.PartialLabelLoss),
     "boundary": sl.BoundaryLoss,
     "hausdorff": sl.HausdorffLoss,
     "surface_ce": sl.SurfaceCrossEntropyLoss,
@@ -119,6 +120,8 @@ def test_float64_stays_float64(make, device):
 @each_channel_count
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64, torch.float32])
 def test_ignored_pixels_count_in_no_term(make, device, channels, dtype):
+    if make is LOSSES["partial"]:  # its shape term is there to teach those pixels
+        make = functools.partial(make, weight=0)
     logits, labels = batch(device, channels)
     labels[:, :, :12] = 255
     labels = labels.unsqueeze(1).to(dtype)

@@ -87,9 +87,21 @@ def test_labels_within_one_structure_go_to_the_nearest_mark(model_2d):
     mask = kidney_masks(2, [100])
     labels = sliced(mask, [22, 44])
     labels[:, :, 44] *= 2
-    result = model_2d.complete(labels).argmax(1)[0]
+    result = knowing(model_2d, labels=(1, 2)).complete(labels).argmax(1)[0]
     assert result[:33].unique().tolist() == [0, 1]
     assert result[34:].unique().tolist() == [0, 2]
+
+
+def test_a_model_of_binary_masks_takes_any_one_label_and_of_several_its_own(model_2d):
+    labels = sliced(kidney_masks(2, [100]), [33])
+    expected = model_2d.complete(labels)[:, 1]
+    torch.testing.assert_close(
+        model_2d.complete(labels.masked_fill(labels == 1, 3))[:, 3], expected
+    )
+    labels[..., 33, 0] = 2
+    result = model_2d.complete(labels)
+    assert result[:, 2].sum() == 1
+    assert dice(result[:, 1] > 0.5, expected > 0.5) > 0.98
 
 
 def test_two_organs_off_the_centre_of_a_larger_image(model_2d):
@@ -145,6 +157,7 @@ def test_no_organ_is_invented(background):
     [
         (lambda labels: labels.clamp(min=0), {}, "labels_from_scribbles"),
         (lambda labels: labels.masked_fill(labels < 0, 255), {}, "255.*ignore_index"),
+        (lambda labels: labels.masked_fill(labels == 1, 200), {}, "200.*ignore_index"),
         (lambda labels: labels[0], {}, r"labels\[None\]"),
         (lambda labels: labels, {"spacing": (1e-3, 1e-3)}, "units"),
         (lambda labels: labels.index_fill(1, torch.tensor(9), 1), {"spacing": (3, 3)}, "units"),

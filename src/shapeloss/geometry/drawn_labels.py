@@ -128,7 +128,8 @@ def _find_slices(marked: np.ndarray) -> np.ndarray:
 
 
 def _slices_through(marked: np.ndarray, axis: int) -> np.ndarray:
-    return marked.any(tuple(other for other in range(3) if other != axis), keepdims=True)
+    others = tuple(other for other in range(3) if other != axis)
+    return np.asarray(marked.any(others, keepdims=True))
 
 
 def _read(drawn: Any, ignore_index: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss.geometry.rotation import count_angles
+from shapeloss.geometry.rotation import rotation_vector
 
 if TYPE_CHECKING:
     from shapeloss.shape_model.model import ShapeModel
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 # The prior probabilities that an image is framed unlike those of the fit, and that the organ lies
 # along other axes. The second is small, since a few labels fit many poses by chance.
 _OTHER_FRAMING, _OTHER_AXES = 0.1, 0.01
-# Fits that start apart, for each usual pose. The best few count.
-_STARTS = 24
-_OPPOSITES = ("RL", "AP", "SI")
+# Fits that start apart, for each usual pose and framing. The best few count.
+_STARTS = 8
+_OPPOSITE = dict(zip("RLAPSI", "LRPAIS", strict=True))
 
 
 class Hypotheses(NamedTuple):
@@ -41,29 +41,33 @@ class Hypotheses(NamedTuple):
 
 def list_hypotheses(model: "ShapeModel", extent: np.ndarray, to_array: np.ndarray) -> Hypotheses:
     """The priors for an image of the size `extent`. `to_array` comes from `match_axes`."""
-    dims, rows = model.frame.dims, []
-    angles, total = count_angles(dims), sum(pose.share for pose in model.usual_poses)
-    fitted = model.summary.extents
+    dims, fitted, along = model.frame.dims, model.summary.extents, np.abs(to_array)
     # An image of another size may be cut anywhere from one of the usual size, or the reverse.
-    excess = extent if fitted is None else extent - np.abs(to_array) @ np.median(fitted, 0)
-
-    def add(pose, rotation, place, play, weight, usual):  # type: ignore[no-untyped-def]
-        centre = [*place, *[0.0] * angles, math.log(pose.scale)]
-        spread = [*play, *[pose.rotation_spread / angles**0.5] * angles, pose.scale_spread]
-        rows.append((rotation, centre, spread, math.log(weight), usual))
-
-    for pose in model.usual_poses:
+    excess = extent if fitted is None else extent - along @ np.median(fitted, 0)
+    total, anywhere, rows = sum(pose.share for pose in model.usual_poses), np.zeros(dims), []
+    for rank, pose in enumerate(model.usual_poses):
         rotation, weight = to_array @ pose.rotation, pose.share / total / _STARTS
-        play = np.hypot(np.abs(to_array) @ pose.translation_spread, excess / 12**0.5)
-        for _ in range(_STARTS // 2):
-            add(pose, rotation, to_array @ pose.translation, play, weight, True)
-            add(pose, rotation, np.zeros(dims), extent / 2, weight * _OTHER_FRAMING, True)
-    others, pose = _signed_permutations(dims)[1:], model.usual_poses[0]
-    for other in others:
-        weight = _OTHER_AXES / len(others)
-        add(pose, other @ to_array @ pose.rotation, np.zeros(dims), extent / 2, weight, False)
-    *numbers, usual = (torch.as_tensor(np.array(column)) for column in zip(*rows, strict=True))
-    return Hypotheses(*(column.float() for column in numbers), usual)
+        place = to_array @ pose.translation
+        play = np.hypot(along @ pose.translation_spread, excess / 12**0.5)
+        ways = _STARTS * [
+            (rotation, place, play, weight, True),
+            (rotation, anywhere, extent / 2, weight * _OTHER_FRAMING, True),
+        ]
+        if rank == 0:
+            others = _signed_permutations(dims)[1:]
+            rare = _OTHER_AXES / len(others)
+            ways += [(other @ rotation, anywhere, extent / 2, rare, False) for other in others]
+        angles = _angle_spreads(
+            to_array @ model.summary.rotations @ rotation.T, pose.rotation_spread
+        )
+        for matrix, middle, spread, share, usual in ways:
+            centre = [*middle, *0 * angles, math.log(pose.scale)]
+            rows.append(
+                (matrix, centre, [*spread, *angles, pose.scale_spread], math.log(share), usual)
+            )
+    *numbers, usuals = (torch.as_tensor(np.array(column)) for column in zip(*rows, strict=True))
+    rotations, centres, spreads, log_weights = (column.float() for column in numbers)
+    return Hypotheses(rotations, centres, spreads, log_weights, usuals)
 
 
 def match_axes(fitted: str | None, given: str | None, dims: int) -> np.ndarray:
@@ -77,9 +81,8 @@ def match_axes(fitted: str | None, given: str | None, dims: int) -> np.ndarray:
             "read_mask, nibabel.aff2axcodes(affine) from nibabel, and usually 'SPL' from SimpleITK."
         )
     given = "".join(given).upper()
-    opposite = dict(pair for letters in _OPPOSITES for pair in (letters, letters[::-1]))
     matrix = np.array(
-        [[(new == old) - (opposite.get(new) == old) for old in fitted] for new in given]
+        [[(new == old) - (_OPPOSITE.get(new) == old) for old in fitted] for new in given]
     )
     if matrix.shape != (dims, dims) or (matrix @ matrix.T != np.eye(dims)).any():
         raise ValueError(
@@ -87,6 +90,15 @@ def match_axes(fitted: str | None, given: str | None, dims: int) -> np.ndarray:
             f"opposites, but is {given!r}."
         )
     return matrix.astype(float)
+
+
+def _angle_spreads(departures: np.ndarray, spread: float) -> np.ndarray:
+    """Share a usual pose's `spread` out among the axes: a kidney spins more than it tilts."""
+    vectors = rotation_vector(torch.as_tensor(departures[np.linalg.det(departures) > 0])).numpy()
+    near = vectors[np.linalg.norm(vectors, axis=1) < 3 * spread]
+    # As if one more organ had departed equally about every axis.
+    squares = np.square(near).sum(0) + spread**2 / near.shape[1]
+    return spread * np.sqrt(squares / squares.sum())
 
 
 def _signed_permutations(dims: int) -> list[np.ndarray]:

@@ -15,6 +15,9 @@ UNKNOWN = -1
 _CELL = 0.2
 # Bounds the time of a fit, and of the dense solve that bends the result through the labels.
 _MOST_POINTS = 700
+# What a sure opinion about one cell counts, as a share of a label. On validation scans, five times
+# as much let a poor random walker drag the shape along.
+_TRUST = 0.1
 
 
 class Observations(NamedTuple):
@@ -75,12 +78,9 @@ def observe_labels(
 
 
 def observe_opinion(
-    opinion: Tensor, doubt: Tensor, corner: Tensor, spacing: Tensor, radius: float, trust: float
+    opinion: Tensor, doubt: Tensor, corner: Tensor, spacing: Tensor, radius: float
 ) -> Observations:
-    """Sample an `opinion` `(C, *S)` on each structure, wherever the labels leave `doubt` `(*S,)`.
-
-    A sure opinion about one cell counts `trust` times as much as a label.
-    """
+    """Sample an `opinion` `(C, *S)` on each structure, where the labels leave `doubt` `(*S,)`."""
     voxels = doubt.nonzero()
     cells = len(voxels) * spacing.prod() / (_CELL * radius) ** len(spacing)
     order = torch.randperm(len(voxels), generator=torch.Generator().manual_seed(0))
@@ -90,6 +90,6 @@ def observe_opinion(
     return Observations(
         corner + voxels * spacing,
         (believed > 0.5).float(),
-        trust * sureness * cells / max(len(voxels), 1),
+        _TRUST * sureness * cells / max(len(voxels), 1),
         torch.zeros(len(voxels), dtype=torch.bool),
     )

@@ -24,12 +24,16 @@ if TYPE_CHECKING:
 
 # Of the sigmoid, in radii: about the model's error on masks that it has not seen.
 _WIDTH = 0.03
-# Hypotheses that go on, and the steps that they then take.
-_ROUNDS = ((None, 4), (24, 6))
+# All hypotheses take a few steps. Then the best of the usual ones, and of the others, go on.
+_FIRST_STEPS, _LAST_STEPS, _USUAL_KEPT, _OTHERS_KEPT = 4, 6, 20, 4
+# An odd organ fits some odd pose by chance. So that pose counts only if it cuts the cost to this.
+_CONVINCING = 0.7
 # In standard deviations of the prior. The linear model holds no further.
 _LONGEST_STEP = 2.5
 # Neighbouring points err alike, so the evidence overstates the lead of the best hypothesis.
 _TEMPERATURE = 2.0
+# The modes stretch an organ by up to this, beyond what its scale does.
+_LONGEST_SHAPE = 1.2
 
 
 class Posterior(NamedTuple):
@@ -57,7 +61,7 @@ class Posterior(NamedTuple):
         priors = Hypotheses(*(part[rows] for part in self.priors))
         return Posterior(priors, *(part[rows] for part in self[1:]))
 
-    def draw(self, pairs: int) -> tuple[Pose, Tensor]:
+    def draw(self, pairs: int = 16) -> tuple[Pose, Tensor]:
         """Poses and coefficients of `2 * pairs` shapes. Opposite draws keep their mean exact."""
         ranks = (torch.arange(pairs) + 0.5) / pairs
         chosen = self.select(torch.searchsorted(self.weights.cumsum(0), ranks).repeat(2))
@@ -70,16 +74,25 @@ class ShapeSpace:
     """A model's mean `(C, *G)` and modes `(K, C, *G)`, each mode one standard deviation long.
 
     The mean keeps growing where the model's levels off, so that a far label still pulls.
+
+    Attributes:
+        body: The cells inside the mean shape, as points `(N, D)`.
+        longest: The length of the longest plausible organ.
     """
 
     def __init__(self, model: "ShapeModel") -> None:
-        basis, self.frame = model.basis, model.frame
+        basis, self.frame, self.summary = model.basis, model.frame, model.summary
         mean = basis.mean.float().view(basis.shape)
         steps = torch.full((1, self.frame.dims), self.frame.step)
         exact = distance_map(mean[None] < 0, steps, None)[0]
         self.mean = mean + F.softshrink(exact, self.frame.truncation)
         modes = basis.modes.flatten(1) * basis.deviations[:, None]
         self.modes = modes.float().view(-1, *basis.shape)
+        middle = (torch.tensor(self.frame.shape) - 1) / 2
+        inside = mean.amin(0) <= mean.min().clamp(min=0)
+        self.body = (inside.nonzero() - middle) * self.frame.step
+        length = (self.body.amax(0) - self.body.amin(0)).max().item()
+        self.longest = _LONGEST_SHAPE * length * model.limits.largest_scale
 
     def maps(self, coefficients: Tensor) -> Tensor:
         """The aligned maps `(H, C, *G)`."""
@@ -88,11 +101,15 @@ class ShapeSpace:
     def infer(self, priors: Hypotheses, seen: Observations) -> Posterior:
         """Fit every hypothesis briefly, and the best ones to the end."""
         now = self._start(priors, seen)
-        for count, steps in _ROUNDS:
-            now = now.select(now.log_evidence.argsort(descending=True, stable=True)[:count])
-            for _ in range(steps):
-                now = self._improve(now, seen)
-        return now
+        for _ in range(_FIRST_STEPS):
+            now = self._improve(now, seen)
+        order = now.log_evidence.argsort(descending=True, stable=True)
+        usual = now.priors.usual[order]
+        now = now.select(torch.cat([order[usual][:_USUAL_KEPT], order[~usual][:_OTHERS_KEPT]]))
+        for _ in range(_LAST_STEPS):
+            now = self._improve(now, seen)
+        cost, usual = now.priors.log_weight - now.log_evidence, now.priors.usual
+        return now.select(usual | (cost < _CONVINCING * cost[usual].min()))
 
     def _start(self, priors: Hypotheses, seen: Observations) -> Posterior:
         """Near the labels, and scattered as widely as they leave open."""

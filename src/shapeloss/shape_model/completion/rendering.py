@@ -16,7 +16,6 @@ from shapeloss.geometry.sampling import (
 from shapeloss.shape_model.completion.observations import Observations
 from shapeloss.shape_model.completion.posterior import Posterior, ShapeSpace
 
-_PAIRS_OF_SHAPES = 16
 # Shapes are compared on a grid of at most this many cells, as fine as the model's own.
 _MOST_CELLS = 40_000
 # What the modes miss, as a Gaussian process. Its standard deviation and its reach are in radii,
@@ -34,7 +33,7 @@ def render(
     steps = spacing.clamp(min=(sizes.prod().item() / _MOST_CELLS) ** (1 / frame.dims))
     grid = Grid(tuple((sizes / steps[0]).ceil().int().tolist()), steps)
 
-    pose, coefficients = posterior.draw(_PAIRS_OF_SHAPES)
+    pose, coefficients = posterior.draw()
     back = Pose(pose.rotation, pose.translation - centre, pose.scale).inverse()
     maps = resample_distances(space.maps(coefficients), frame.step, back, grid)
     variance, mean = torch.var_mean(maps, 0, keepdim=True)

@@ -1,0 +1,32 @@
+"""Each task's arms, and their options: the best of those tried on the validation patients.
+
+The library's own arms run with its defaults. The validation records hold what was tried.
+"""
+
+_BOUNDS = ["partial-loss", "shape-loss", "dense"]
+_PEERS = ["self-training", "size-prior", "size-then-self-training", "trained-on-walker"]
+_COMPLETING = ["walker", "complete", "complete-with-walker"]
+_SCALING = [*(f"shape-loss,masks={n}" for n in (12, 48)), *(f"dense,count={n}" for n in (10, 25))]
+
+ARMS = {
+    "echo-clicks": [*_BOUNDS, *_PEERS, *_SCALING, *_COMPLETING],
+    "echo-other-phase": ["partial-loss", "shape-loss"],
+    "cine-scribbles": [*_BOUNDS, "self-training"],
+    "hippocampus-central": [*_BOUNDS, *_PEERS, *_COMPLETING],
+    "hippocampus-random": [*_BOUNDS, "self-training"],
+    "kidney-central": [*_BOUNDS, *_PEERS, "trained-on-complete", "completed-again", *_COMPLETING],
+    "kidney-random": [*_BOUNDS, "self-training"],
+    "kidney-three": [*_COMPLETING, "interpolation"],
+    "kidney-extremes": _COMPLETING,
+    "ct-kidney-three": ["interpolation", "complete"],
+}
+
+TUNED: dict[str, dict[str, dict[str, float]]] = {
+    "echo-clicks": {"partial-loss": {"dice": 1}, "walker": {"beta": 1500}},
+    "echo-other-phase": {"partial-loss": {"dice": 1}},
+    "hippocampus-central": {"walker": {"beta": 1000}},
+    "kidney-central": {"walker": {"beta": 2000}},
+    "kidney-three": {"walker": {"beta": 500}, "interpolation": {"taper": 0.8}},
+    "kidney-extremes": {"walker": {"beta": 1000, "core": 0.8}},
+    "ct-kidney-three": {"interpolation": {"taper": 0.8}},
+}

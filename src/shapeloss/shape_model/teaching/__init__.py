@@ -1,0 +1,1 @@
+"""Whole masks for partial labels, guessed anew in every training step."""

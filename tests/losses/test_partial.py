@@ -1,0 +1,166 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from acorns import acorn_model, acorns, clicked, mean_dice
+from phantoms import SPACING, dice, kidney_masks
+
+import shapeloss as sl
+from shapeloss.demo.unet import UNet
+from shapeloss.shape_model.teaching.teacher import Teacher
+
+
+def one_hot(labels, classes=4):
+    """`(B, classes, *S)`, and all zero where unlabelled."""
+    return torch.stack([labels == label for label in range(classes)], 1).float()
+
+
+def lesson(model, predicted, labels, *, spacing=(1.0, 1.0), instances=1, calls=0):
+    """The taught label map, -1 where none holds. The network's log-odds are a modest ±1.5."""
+    teacher, classes = Teacher(model, instances), model.basis.shape[0] + 1
+    odds, truth = 3 * one_hot(predicted, classes)[:, 1:] - 1.5, one_hot(labels, classes)[:, 1:]
+    steps = torch.tensor(spacing).expand(len(labels), -1)
+    for call in range(calls + 1):
+        masks, holds = teacher(odds, truth, labels[:, None] >= 0, steps, call < calls)
+    taught = torch.cat([1 - masks.sum(1, keepdim=True), masks], 1).argmax(1)
+    return taught.masked_fill(~holds[:, 0], -1)
+
+
+def gradient(criterion, logits, labels):
+    logits = logits.clone().requires_grad_()
+    return torch.autograd.grad(criterion(logits, labels), logits)[0]
+
+
+def test_without_its_weight_it_is_each_samples_cross_entropy():
+    labels = torch.cat([clicked(acorns([100])), acorns([101])])
+    logits = torch.randn(2, 4, *labels.shape[1:])
+    each = [F.cross_entropy(logits[n, None], labels[n, None]) for n in range(2)]
+    value = sl.PartialLabelLoss(acorn_model(), weight=0, ramp_steps=0)(logits, labels)
+    torch.testing.assert_close(value, sum(each) / 2)
+
+
+def test_dense_labels_are_their_own_lesson():
+    labels, model = acorns([100, 101]), acorn_model()
+    logits = torch.randn(2, 4, *labels.shape[1:])
+    organs_per_image = labels[0].numel() / (np.pi * model.frame.radius**2)
+    expected = F.cross_entropy(logits, labels) * (1 + 3 * organs_per_image)
+    value = sl.PartialLabelLoss(model, weight=3, ramp_steps=0)(logits, labels)
+    torch.testing.assert_close(value, expected)
+
+
+@pytest.mark.parametrize("degrees", [0, 70, 160])
+@pytest.mark.parametrize(("scale", "mirror"), [(1.0, False), (0.75, True), (1.3, True)])
+def test_a_blob_goes_and_a_hole_fills_in_any_pose(degrees, scale, mirror):
+    truth = acorns(range(100, 104), degrees=degrees, scale=scale, size=(64, 64))
+    truth = truth.flip(2) if mirror else truth
+    predicted = truth.clone()
+    predicted[:, 1:6, 1:6], predicted[:, 30:34, 30:34] = 2, 0
+    taught = lesson(acorn_model(), predicted, clicked(truth, 1))
+    assert mean_dice(taught, truth) > 0.82
+    assert (taught[:, 1:6, 1:6] == 0).all()
+    assert (taught[:, 30:34, 30:34] > 0).float().mean() > 0.8
+
+
+def test_a_bias_that_all_predictions_share_is_removed():
+    truth, predicted = (acorns(range(100, 116), scale=s, size=(64, 64)) for s in (1, 1.15))
+    labels = clicked(truth, 1)
+    at_first, later = (lesson(acorn_model(), predicted, labels, calls=n) for n in (0, 3))
+    assert (later >= 0).all()
+    assert (at_first > 0).sum() > 1.2 * (truth > 0).sum()
+    assert abs((later > 0).sum() / (truth > 0).sum() - 1) < 0.08
+
+
+def test_clicks_move_the_whole_shape():
+    truth = acorns(range(100, 108))
+    predicted = truth.roll(3, 2)
+    taught = lesson(acorn_model(), predicted, clicked(truth, 2))
+    assert mean_dice(taught, truth) > mean_dice(predicted, truth) + 0.1
+
+
+def test_one_slice_cuts_a_cylinder_down_to_an_organ(model_3d):
+    masks = kidney_masks(3, range(100, 104))[:, 0].long()
+    labels = torch.full_like(masks, -100)
+    labels[:, :, 16] = masks[:, :, 16]
+    predicted = masks.clone()
+    predicted[:, 16:22, :, 12:17] = 1
+    taught = lesson(model_3d, predicted, labels, spacing=SPACING[3])
+    assert (taught[:, :, 16] != 1).all(), "the drawn slice teaches for itself"
+    taught = torch.where(taught < 0, predicted, taught)
+    assert dice(taught > 0, masks > 0).mean() > dice(predicted > 0, masks > 0).mean() + 0.03
+
+
+@pytest.mark.parametrize(("instances", "both_clicked"), [(2, True), (2, False), (1, True)])
+def test_a_second_organ_is_never_taught_as_background(model_2d, instances, both_clicked):
+    organs = [kidney_masks(2, [seed])[:, 0].long() for seed in (100, 101)]
+    labels = [clicked(organ) for organ in organs]
+    if not both_clicked:
+        labels[1][:] = -100
+    pair = torch.cat(organs, 2)
+    taught = lesson(model_2d, pair, torch.cat(labels, 2), spacing=SPACING[2], instances=instances)
+    assert (taught[pair > 0] == 0).float().mean() < 0.1
+    if instances == 2 and both_clicked:
+        assert dice(taught > 0, pair > 0) > 0.85
+        assert (taught >= 0).all()
+
+
+@pytest.mark.parametrize("fault", ["background alone", "a missing structure", "half out of view"])
+def test_an_image_that_does_not_show_the_whole_organ_gets_no_lesson(fault):
+    truth = acorns([100, 101])
+    if fault == "a missing structure":
+        truth[truth == 3] = 0
+    if fault == "half out of view":
+        truth = truth[:, 22:]
+    labels = clicked(truth)
+    if fault == "background alone":
+        labels[labels > 0] = -100
+    assert (lesson(acorn_model(), truth, labels) == -1).all()
+
+
+def test_the_state_moves_only_in_training_and_survives_a_nan():
+    truth = acorns([100, 101])
+    logits, labels = 4 * one_hot(truth), clicked(truth)
+    criterion = sl.PartialLabelLoss(acorn_model(), ramp_steps=2)
+    fresh = {name: value.clone() for name, value in criterion.state_dict().items()}
+    criterion.eval()(logits, labels)
+    with torch.no_grad():
+        criterion.train()(logits, labels)
+    torch.testing.assert_close(criterion.state_dict(), fresh)
+    assert criterion(logits * torch.nan, labels).isnan()
+    resumed = sl.PartialLabelLoss(acorn_model(), ramp_steps=2)
+    resumed.load_state_dict(criterion.state_dict())
+    assert criterion.teachers[0].moments[0].any()
+    torch.testing.assert_close(
+        gradient(resumed, logits, labels), gradient(criterion, logits, labels)
+    )
+
+
+def test_models_by_label_leave_other_classes_to_their_labels(model_2d):
+    masks = kidney_masks(2, [100])[:, 0].long()
+    logits, labels = 4 * one_hot(2 * masks, 3), clicked(2 * masks)
+    logits[:, 1, :5, :5], logits[:, 2, -5:, -5:] = 8, 8
+    pull = gradient(sl.PartialLabelLoss({2: model_2d}, ramp_steps=0), logits, labels)
+    assert pull[0, 2, -5:, -5:].min() > 100 * pull[0, 1, :5, :5].max().abs()
+
+
+def test_a_network_learns_more_from_the_same_clicks():
+    truth, model = acorns(range(100, 132)), acorn_model()
+    # Each structure has a brightness of its own, under noise.
+    images = (truth + 0.7 * torch.randn(truth.shape))[:, None] - 0.5
+    labels, scores = clicked(truth, 1), []
+    for criterion in (torch.nn.CrossEntropyLoss(), sl.PartialLabelLoss(model, ramp_steps=30)):
+        torch.manual_seed(0)
+        net = UNet(2, 1, 4, (8, 16, 16))
+        optimizer = torch.optim.Adam(net.parameters(), 0.02)
+        for step in range(90):
+            rows = torch.arange(4 * step, 4 * step + 4) % 24
+            optimizer.zero_grad()
+            criterion(net(images[rows]), labels[rows]).backward()
+            optimizer.step()
+        scores.append(mean_dice(net(images[24:]).argmax(1), truth[24:]))
+    assert scores[1] > scores[0] + 0.1
+
+
+@pytest.mark.parametrize("options", [{"weight": -1}, {"ramp_steps": -1}, {"instances": 0}])
+def test_bad_options_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        sl.PartialLabelLoss(acorn_model(), **options)
