@@ -12,6 +12,7 @@ from torch import Tensor
 
 from benchmarks.accuracy.cache import CACHE, cached, lock
 from benchmarks.accuracy.tasks import split
+from benchmarks.partial.datasets import ECHO
 from shapeloss import LabelMap, ShapeModel, fit_shape_model
 from shapeloss.geometry.components import bounding_box, grow_box
 from shapeloss.io import list_masks, read_mask
@@ -110,3 +111,9 @@ def cross_fitted(
     parts = halves(cases)
     for fold in (0, 1):
         yield fitted(f"{name}_{fold}", parts[1 - fold], **options), parts[fold]
+
+
+def echo_parts(data: Path) -> dict[str, list[Case]]:
+    """The full-size frames, split by patient as those that the networks see."""
+    cases, parts = load(echo_frames, data), ECHO.load(data)._asdict()
+    return {name: [c for c in cases if c.patient in part.patients] for name, part in parts.items()}

@@ -1,4 +1,4 @@
-"""Saving and loading, and a stored file of format 1 that every later version must read."""
+"""Saving and loading, and a stored file of each format that every later version must read."""
 
 import dataclasses
 import json
@@ -17,6 +17,8 @@ import shapeloss as sl
 
 # Fitted to 12 synthetic 2D kidneys. Never write it anew: a new format gets a file of its own.
 GOLDEN = Path(__file__).parents[1] / "golden" / "model_format_1.safetensors"
+# Fitted to 8 images of two synthetic 2D hearts, and a blank one.
+GOLDEN_2 = GOLDEN.with_name("model_format_2.safetensors")
 
 
 def metadata_of(path):
@@ -53,6 +55,64 @@ def test_the_golden_file_opens_whole(tmp_path):
     again = sl.ShapeModel.load(tmp_path / "again")
     np.testing.assert_equal(dataclasses.asdict(again.summary), dataclasses.asdict(model.summary))
     assert (again.frame, again.structures, again.instances) == (model.frame, None, 1)
+
+
+def joint_outputs(model, device):
+    rows, columns = np.indices((60, 50)) - np.array([25, 25])[:, None, None]
+    reach, beside = np.hypot(rows / 13, columns / 9), np.hypot((rows - 12) / 10, (columns - 4) / 7)
+    labels = torch.tensor(np.select([reach < 0.6, reach < 1, beside < 1], [1, 2, 3]), device=device)
+    masks = torch.stack([labels == label for label in (1, 2, 3)])[None]
+    code = model.encode(sl.signed_distance(masks, spacing=(2, 2.5)), spacing=(2, 2.5))
+    outputs = code.pose._asdict() | {"coefficients": code.coefficients}
+    outputs["decoded"] = model.decode(code, labels.shape, spacing=(2, 2.5))[0, :, 10:50:5, 26]
+    return {name: values.flatten().tolist() for name, values in outputs.items()}
+
+
+def test_the_golden_file_of_format_2_opens_whole_and_gives_its_stored_outputs(device, tmp_path):
+    model, stored = (
+        sl.ShapeModel.load(GOLDEN_2),
+        json.loads(GOLDEN_2.with_suffix(".json").read_text()),
+    )
+    for name, values in joint_outputs(model, device).items():
+        np.testing.assert_allclose(values, stored[name], atol=2e-3, rtol=1e-3, err_msg=name)
+    assert (model.structures, model.instances) == (((1,), (2,), (3,)), 2)
+    summary = model.summary
+    assert (summary.axes, summary.notes, summary.left_out) == ("RA", {"by": "é"}, {"8": "empty"})
+    assert [count.usual for count in model.topology.holes] == [0, 1, 0, 0]
+    model.save(tmp_path / "again")
+    torch.testing.assert_close(load_file(tmp_path / "again"), load_file(GOLDEN_2), rtol=0, atol=0)
+    assert metadata_of(tmp_path / "again") == metadata_of(GOLDEN_2)
+
+
+@pytest.mark.parametrize("golden", [GOLDEN, GOLDEN_2])
+def test_any_zeroed_block_and_a_nan_in_the_frame_are_noticed(golden, tmp_path):
+    content, path = golden.read_bytes(), tmp_path / "model"
+    for start in range(0, len(content) - 4096, 2048):
+        path.write_bytes(content[:start] + bytes(4096) + content[start + 4096 :])
+        with pytest.raises(ValueError, match="damaged"):
+            sl.ShapeModel.load(path)
+    frame = json.dumps(json.loads(metadata_of(golden)["frame"]) | {"radius": float("nan")})
+    save_file(load_file(golden), path, metadata_of(golden) | {"frame": frame})
+    with pytest.raises(ValueError, match="damaged"):
+        sl.ShapeModel.load(path)
+
+
+def test_one_changed_bit_fails_the_checksum(tmp_path):
+    content = bytearray(GOLDEN_2.read_bytes())
+    content[len(content) // 8 * 4] ^= 1
+    (tmp_path / "model").write_bytes(content)
+    with pytest.raises(ValueError, match="checksum"):
+        sl.ShapeModel.load(tmp_path / "model")
+
+
+def test_saving_keeps_a_files_mode_and_the_link_to_it(model_2d, tmp_path):
+    private, link = tmp_path / "private", tmp_path / "link"
+    private.touch(0o600)
+    link.symlink_to(private)
+    model_2d.save(link)
+    assert link.is_symlink()
+    assert private.stat().st_mode & 0o777 == 0o600
+    assert sl.ShapeModel.load(private).num_modes == 6
 
 
 @pytest.mark.parametrize("pose", ["stn", "moments", "none"])

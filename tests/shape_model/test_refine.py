@@ -208,6 +208,21 @@ def test_every_form_of_a_prediction_gives_one_result(heart_model, device, store,
     assert torch.equal(given, before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_ignored_voxels_stay_ignored(model_2d, device, dtype):
+    labels = damaged(kidney_masks(2, [100], device)).to(dtype)
+    labels[..., 25:40, :25] = -100
+    refined = model_2d.refine(labels)
+    assert torch.equal(refined == -100, labels == -100)
+    assert refined.unique().tolist() == [-100, 0, 1]
+    assert not corner(refined).any()
+
+
+def test_pure_noise_gets_a_short_report(heart_model, device):
+    (report,) = heart_model.refine(torch.randn(1, 4, 90, 90, device=device), report=True)[1]
+    assert len(report.notes) == len(set(report.notes)) < 25
+
+
 def test_probabilities_give_probabilities(model_2d, device):
     logits = leaking(device)[2]
     expected = model_2d.refine(logits).sigmoid()

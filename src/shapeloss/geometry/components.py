@@ -52,14 +52,14 @@ class Pieces:
 
 def find_pieces(mask: np.ndarray) -> Pieces:
     """The connected pieces of a boolean mask."""
-    return _describe(scipy.ndimage.label(mask, np.ones((3,) * mask.ndim))[0])
+    return _describe(*scipy.ndimage.label(mask, np.ones((3,) * mask.ndim)))
 
 
 def find_holes(mask: np.ndarray) -> Pieces:
     """The holes of a boolean mask."""
-    index = scipy.ndimage.label(np.pad(~mask, 1, constant_values=True))[0]
+    index, count = scipy.ndimage.label(np.pad(~mask, 1, constant_values=True))
     # The padding comes first, so the outside is number 1.
-    return _describe((index[(slice(1, -1),) * mask.ndim] - 1).clip(min=0))
+    return _describe((index[(slice(1, -1),) * mask.ndim] - 1).clip(min=0), count - 1)
 
 
 def count_topology(mask: np.ndarray, least_share: float = 0.0) -> tuple[int, int]:
@@ -94,6 +94,11 @@ def nest_box(inner: Box, outer: Box) -> Box:
     return tuple(slice(base.start + part.start, base.start + part.stop) for part, base in pairs)
 
 
+def box_margins(inner: Box, outer: Box) -> list[tuple[int, int]]:
+    """The voxels between two boxes on each side, as `np.pad` takes them."""
+    return [(a.start - b.start, b.stop - a.stop) for a, b in zip(inner, outer, strict=True)]
+
+
 def meets_border(box: Box, shape: Sequence[int]) -> bool:
     """Whether a box reaches a side of an image of `shape`."""
     return any(part.start == 0 or part.stop == n for part, n in zip(box, shape, strict=True))
@@ -104,8 +109,9 @@ def box_centre(box: Box, shape: Sequence[int]) -> np.ndarray:
     return (np.array([part.start + part.stop for part in box]) - shape) / 2
 
 
-def _describe(index: np.ndarray) -> Pieces:
-    boxes = scipy.ndimage.find_objects(index) if index.size else []
+def _describe(index: np.ndarray, count: int) -> Pieces:
+    index = index.astype(np.min_scalar_type(count))  # mostly a quarter of the size
+    boxes = scipy.ndimage.find_objects(index, count) if count else []
     corners = [[[part.start for part in box], [part.stop for part in box]] for box in boxes]
     sizes = np.bincount(index[index > 0], minlength=1)[1:]
     return Pieces(index, sizes, np.array(corners, int).reshape(-1, 2, index.ndim))

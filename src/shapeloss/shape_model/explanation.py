@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off
-from shapeloss.geometry.components import count_topology
+from shapeloss.geometry.components import find_holes, find_pieces
 from shapeloss.shape_model.classes import named_structures, read_label_maps
 from shapeloss.shape_model.inputs import host_spacings, require_tensor
 from shapeloss.shape_model.instances import Instance
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # A departure is worth a word from here on: twice the typical one.
 _NOTABLE = 2.0
+# Extra holes count in full from this share of their structure. A kidney's sinus leaves smaller ones.
+_FULL_HOLE = 0.05
 # A position counts from this many standard deviations, which 3% of organs reach in 3D.
 _USUAL_SHIFT = 3.0
 
@@ -82,7 +84,7 @@ def _explain(
     spacing: tuple[float, ...],
     check_position: bool,
 ) -> ScoreReport:
-    """The most unusual organ's score, plus the surprise of each wrong count."""
+    """The root mean square of the organs' scores, plus the surprise of each wrong count."""
     scene = Scene(model, labels, structures, spacing)
     if len(scene.volumes) == 0:
         missing = name_structure(sorted(set().union(*structures)))
@@ -96,7 +98,7 @@ def _explain(
         surprise = pieces.surprise(pieces.usual + int(sizeable.sum()))
         counted.append((surprise, plural(int(sizeable.sum()), "stray piece")))
 
-    scores, overlaps, reasons = [], [], list(counted)
+    scores, overlaps, surprises, reasons = [], [], [w for w, _ in counted], list(counted)
     for number, group in enumerate(groups, 1):
         organ = scene.instance(group)
         stray = scene.volumes[strays].sum() / scene.volumes[group].sum() if number == 1 else 0
@@ -104,11 +106,12 @@ def _explain(
         score, why = _judge_shape(model, measures, structures)
         faults = _judge_topology(model, organ, structures)
         faults += _judge_position(model, measures.position) if check_position else []
-        scores.append(score + math.hypot(*(weight for weight, _ in counted + faults)))
+        scores.append(score)
+        surprises += [weight for weight, _ in faults]
         overlaps.append(measures.dice.min().item())
         prefix = f"organ {number}: " * (len(groups) > 1)
         reasons += [(weight, prefix + text) for weight, text in faults + why]
-    score = max(scores)
+    score = math.hypot(*scores) / math.sqrt(len(scores)) + math.hypot(*surprises)
     unusual = score > model.threshold
     texts = [text for weight, text in sorted(reasons, reverse=True) if weight >= _NOTABLE]
     if unusual and not texts:
@@ -133,17 +136,19 @@ def _judge_shape(
 
 
 def _judge_topology(model: "ShapeModel", organ: Instance, structures: Structures) -> Reasons:
+    masks, names = list(organ.masks), list(map(name_structure, structures))
+    if len(masks) > 1:
+        masks, names = [*masks, np.asarray(organ.masks.any(0))], [*names, "the whole"]
     reasons = []
-    for index, (mask, labels) in enumerate(zip(organ.masks, structures, strict=True)):
-        pieces, holes = count_topology(mask, NEGLIGIBLE_SHARE)
-        subject = f"{name_structure(labels)} has "
-        reasons += _miscount(model.topology.pieces[index], pieces, "piece", subject)
-        if pieces:
-            reasons += _miscount(model.topology.holes[index], holes, "hole", subject)
-    if len(structures) > 1:
-        pieces, holes = count_topology(np.asarray(organ.masks.any(0)), NEGLIGIBLE_SHARE)
-        reasons += _miscount(model.topology.pieces[-1], pieces, "piece", "the whole has ")
-        reasons += _miscount(model.topology.holes[-1], holes, "hole", "the whole has ")
+    for mask, name, pieces, holes in zip(masks, names, *model.topology[1:], strict=False):
+        volume = max(np.count_nonzero(mask), 1)
+        shares = [np.sort(find(mask).sizes)[::-1] / volume for find in (find_pieces, find_holes)]
+        found, hollow = (part[part >= NEGLIGIBLE_SHARE] for part in shares)
+        reasons += _miscount(pieces, len(found), "piece", f"{name} has ")
+        if len(found):
+            weight = min(hollow[holes.usual :].sum() / _FULL_HOLE, 1) or 1
+            miscounted = _miscount(holes, len(hollow), "hole", f"{name} has ")
+            reasons += [(weight * surprise, text) for surprise, text in miscounted]
     return reasons
 
 

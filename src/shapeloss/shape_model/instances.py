@@ -15,6 +15,7 @@ from shapeloss.geometry.components import (
     Pieces,
     bounding_box,
     box_centre,
+    box_margins,
     find_pieces,
     grow_box,
     nest_box,
@@ -112,8 +113,7 @@ def take_instance(
     """The organ whose structures are `masks`, within `box` of a label map."""
     # One voxel more, so that the crop's side meets the organ only at the image's border.
     around = grow_box(box, 1, labels.shape)
-    sides = zip(box, around, strict=True)
-    wide = np.pad(masks, [(0, 0), *((a.start - b.start, b.stop - a.stop) for a, b in sides)])
+    wide = np.pad(masks, [(0, 0), *box_margins(box, around)])
     hidden = select_labels(labels[around], ignored)
     cut = _are_cut(wide, hidden, spacing, at_border=not _is_tight_crop(labels))
     largest = np.argmax([np.count_nonzero(mask) for mask in masks])

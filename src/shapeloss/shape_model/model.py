@@ -35,7 +35,7 @@ from shapeloss.shape_model.usual_poses import UsualPose, find_usual_poses
 Labels: TypeAlias = int | Sequence[int | Sequence[int]] | None
 
 _HOST = torch.device("cpu")
-# The share of the fit's own images that `threshold` calls unusual, and its least value: a few masks
+# The share of the fit's own organs that `threshold` calls unusual, and its least value: a few masks
 # understate how far the next may lie.
 _FALSE_ALARMS, _LEAST_THRESHOLD = 0.05, 1.5
 
@@ -115,8 +115,8 @@ class ShapeModel(Module):
 
     @property
     def threshold(self) -> float:
-        """The `score` above which a case is unusual. About 5% of the fit's images are."""
-        usual = np.quantile(self.summary.held_out_scores, 1 - _FALSE_ALARMS / self.instances)
+        """The `score` above which a case is unusual. The shapes of 5% of the fit's organs are."""
+        usual = np.quantile(self.summary.held_out_scores, 1 - _FALSE_ALARMS)
         return max(float(usual), _LEAST_THRESHOLD)
 
     @property
@@ -231,7 +231,7 @@ class ShapeModel(Module):
         Args:
             prediction: Logits or probabilities, `(B, C, *S)` or `(C, *S)`; or a label map,
                 `(B, 1, *S)`, `(B, *S)` or `(*S)`. Floats are labels if one channel holds only
-                whole numbers from 0 up.
+                whole numbers from 0 up, and perhaps -1 or -100 for ignored voxels.
             spacing: `(D,)` or `(B, D)`.
             labels: The class or classes that the model describes, if they are not those of its fit.
                 A joint model takes one entry for each structure.
@@ -257,7 +257,7 @@ class ShapeModel(Module):
         """How unusual each case is, `(B,)`: about 1 if typical, and infinite if empty.
 
         It needs no ground truth, so it can flag failed segmentations: compare it with `threshold`.
-        It is the score of the most unusual organ's shape and size, plus about 3 for a wrong number
+        It is a score of the organs' shapes and sizes, plus about 3 for a wrong number
         of organs, pieces or holes. It is computed on the CPU.
 
         Args:

@@ -13,6 +13,7 @@ import numpy as np
 from shapeloss.geometry.components import (
     Box,
     bounding_box,
+    box_margins,
     find_pieces,
     grow_box,
     meets_border,
@@ -86,14 +87,21 @@ class Scene:
         margins = np.ceil(margin / np.array(self.spacing)).astype(int)
         return grow_box(nest_box(self.pieces.box(group), self.region), margins, self.labels.shape)
 
+    def mask(self, group: np.ndarray, box: Box) -> np.ndarray:
+        """Some pieces, within a box of the label map that holds them."""
+        own = self.pieces.mask(group, self.pieces.box(group))
+        return np.pad(own, box_margins(self.box(group), box))
+
     def voxels(self, group: np.ndarray) -> tuple[np.ndarray, ...]:
         """The indices of some pieces' voxels in the label map."""
-        found = self.pieces.mask(group, self.pieces.box(group)).nonzero()
-        return tuple(axis + part.start for axis, part in zip(found, self.box(group), strict=True))
+        found = [np.argwhere(self.pieces.mask([p], self.pieces.box([p]))) for p in group.tolist()]
+        starts = self.pieces.corners[group, 0] + [part.start for part in self.region]
+        return tuple(np.concatenate(list(map(np.add, found, starts))).T)
 
     def instance(self, group: np.ndarray) -> Instance:
         """Some pieces as one organ."""
-        box, own = self.box(group), self.pieces.mask(group, self.pieces.box(group))
+        box = self.box(group)
+        own = self.mask(group, box)
         masks = np.stack([own & select_labels(self.labels[box], s) for s in self.structures])
         return take_instance(masks, box, self.labels, self.spacing)
 
@@ -118,9 +126,10 @@ class Scene:
         while queue:
             near = unseen & ~tried & (self.pieces.gaps(queue.pop(), self.spacing) <= reach)
             tried |= near
-            for piece in np.flatnonzero(near).tolist():
+            member |= near & (self.volumes < _SPECK)
+            for piece in np.flatnonzero(near & ~member).tolist():
                 member[piece] = not self._stands_alone(piece, np.flatnonzero(member))
-                if member[piece] and self.volumes[piece] >= _SPECK:
+                if member[piece]:
                     queue.append(piece)
         return np.flatnonzero(member)
 

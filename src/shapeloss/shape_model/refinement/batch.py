@@ -32,7 +32,7 @@ def refine_batch(
     binary = classes == 2 or prediction.dtype == torch.bool
     structures = named_structures(model.summary, labels, binary=binary)
     if structures is None:
-        found = range(1, classes) if classes else np.unique(refined[refined != 0]).tolist()
+        found = range(1, classes) if classes else _labels_in(refined.numpy())
         structures = infer_structure(model.summary, [label for label in found if label > 0])
     if (classes or binary) and max(map(max, structures)) >= (classes or 2):
         raise ValueError(
@@ -49,3 +49,7 @@ def refine_batch(
     if hasattr(prediction, "copy_meta_from"):  # MONAI's MetaTensor
         refined = type(prediction)(refined).copy_meta_from(prediction)  # type: ignore[attr-defined]
     return refined, reports
+
+
+def _labels_in(maps: np.ndarray) -> list[int]:
+    return np.unique(maps[maps != 0]).tolist()

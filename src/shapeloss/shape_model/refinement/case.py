@@ -52,9 +52,7 @@ def refine_case(
         notes.append(f"removed {plural(len(strays), 'stray piece')}")
     for number, group in enumerate(organs, 1):
         box = scene.box(group, _MARGIN * model.frame.radius)
-        own = np.zeros_like(before, bool)
-        own[scene.voxels(group)] = True
-        crop = Crop(model, prediction, classes, box, own[box].copy(), spacing)
+        crop = Crop(model, prediction, classes, box, scene.mask(group, box), spacing)
         prefix = f"organ {number}: " * (len(organs) > 1)
         notes += [prefix + note for note in _correct(crop, prediction, strength, usual)]
     if len(organs) != model.instances:

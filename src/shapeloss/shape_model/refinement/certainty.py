@@ -101,7 +101,9 @@ def measure_certainty(
 
 
 def _usual(values: np.ndarray) -> float:
-    return float(np.quantile(values[:: len(values) // _SAMPLES + 1], _QUANTILE))
+    sample = values[:: len(values) // _SAMPLES + 1]
+    rank = int(_QUANTILE * len(sample))
+    return float(np.partition(sample, rank)[rank])
 
 
 def _depth_levels(mask: np.ndarray, spacing: tuple[float, ...]) -> np.ndarray:

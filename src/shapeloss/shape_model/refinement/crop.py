@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss.geometry.components import Box, bounding_box, box_centre, meets_border, nest_box
+from shapeloss.geometry.components import Box, box_centre, meets_border, nest_box
 from shapeloss.shape_model.matching import match_shape
 from shapeloss.shape_model.neighbours import reconcile
 from shapeloss.shape_model.organs import knows_outline
@@ -70,10 +70,9 @@ class Crop:
         """The indices of a mask of the crop, in the whole image."""
         return tuple(axis + part.start for axis, part in zip(mask.nonzero(), self.box, strict=True))
 
-    def meets_border(self, mask: np.ndarray) -> bool:
-        """Whether a mask of the crop reaches the image's border."""
-        box = bounding_box(mask)
-        return box is not None and meets_border(nest_box(box, self.box), self.shape)
+    def meets_border(self, box: Box) -> bool:
+        """Whether a box within the crop reaches the image's border."""
+        return meets_border(nest_box(box, self.box), self.shape)
 
     @cached_property
     def match(self) -> Tensor | None:

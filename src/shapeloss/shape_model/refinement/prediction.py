@@ -113,9 +113,11 @@ def _every_channel(where: Box | Voxels) -> tuple[Any, ...]:
 
 
 def _holds_labels(values: Tensor) -> bool:
-    """MONAI keeps label maps as floats."""
+    """MONAI keeps label maps as floats. The only negative labels are those of ignored voxels."""
     values = to_float32(values)
-    return bool(values.amin() >= 0) and torch.equal(values, values.round())
+    lowest = values.amin().item()
+    ignoring = lowest in (-1, -100) and bool((values == 0).any())
+    return (lowest >= 0 or ignoring) and torch.equal(values, values.round())
 
 
 def _holds_probabilities(values: Tensor) -> bool:

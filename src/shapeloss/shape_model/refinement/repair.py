@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import scipy
 
-from shapeloss.geometry.components import find_holes, find_pieces, grow_box
+from shapeloss.geometry.components import Pieces, find_holes, find_pieces, grow_box
 from shapeloss.shape_model.organs import LARGE
 from shapeloss.shape_model.refinement.crop import Crop
 from shapeloss.shape_model.refinement.report import plural
@@ -16,13 +16,16 @@ from shapeloss.shape_model.structures import name_structure, select_labels
 _SMALL = 0.015
 # A piece is part of the match if it lies within this many truncations of it.
 _TOLERANCE = 0.25
-# The widest gap that is closed, in radii of the organ.
+# The widest gap between two pieces that is closed, and half that in a ring, in radii of the organ.
+# The second closes 3 pixels in a heart's wall, and leaves the true openings at its base.
 _WIDEST_GAP, _WIDEST_RING_GAP = 0.6, 0.3
 # A hole that the network is sure of is filled only at this surprise: none in 25 masks, or one in
 # 75. The fat in a kidney's sinus is a true hole in 3% of them.
 _UNHEARD_OF = 2.8
 # Mending one structure can break its neighbour.
 _ROUNDS = 3
+# From this many patches on, one distance transform of them all is quicker than one for each.
+_MANY = 500
 
 
 class Repair:
@@ -61,29 +64,35 @@ class Repair:
         main, extra = np.split(np.argsort(-pieces.sizes, kind="stable"), [max(count.usual, 1)])
         if len(extra) == 0:
             return
-        sure = pieces.count(self.crop.sure & (self.labels == self.crop.labels)) > pieces.sizes / 2
-        small, body = _smallest(pieces.sizes, _SMALL * pieces.sizes.sum()), pieces.mask(main)
-        strays = extra[small[extra]].tolist()
+        total, body = pieces.sizes.sum(), pieces.mask(main)
+        sure = _mostly(pieces, self.crop.sure & (self.labels == self.crop.labels))
+        # Small pieces go. So do all of a cloud of them, unless the network is sure.
+        small = _smallest(pieces.sizes, _SMALL * total) | (~sure & (pieces.sizes < _SMALL * total))
+        strays, kept = extra[small[extra]].tolist(), 0
         for piece in extra[~small[extra]].tolist():
-            mask = pieces.mask([piece])
-            matched = self._is_matched(mask, index, _TOLERANCE)
-            if matched and count.regular and self._bridge(body, mask, index):
-                continue
+            matched = self._is_matched(pieces, piece, index, _TOLERANCE)
             if not count.regular and (matched or sure[piece]):
                 continue
-            if sure[piece] and (matched or self._may_be_real(body, mask)):
-                self._left.append(f"kept an extra piece {self._in(index)}, which may be real")
+            sizeable = pieces.sizes[piece] >= _SMALL * total
+            if matched and sizeable and self._bridge(body, pieces.mask([piece]), index):
+                continue
+            if sure[piece] and (matched or self._may_be_real(pieces, main, piece)):
+                kept += 1
             else:
                 strays.append(piece)
+        if kept:
+            self._left.append(
+                f"kept {plural(kept, 'extra piece')} {self._in(index)}, which may be real"
+            )
         if strays:
             self._paint(pieces.mask(strays), ~self._mask(index))
             self._done["removed", "stray piece", index] += len(strays)
 
-    def _may_be_real(self, body: np.ndarray, piece: np.ndarray) -> bool:
+    def _may_be_real(self, pieces: Pieces, main: np.ndarray, piece: int) -> bool:
         """Whether the match's word is too little against a piece of which the network is sure."""
         crop = self.crop
-        may_join = crop.meets_border(body) and crop.meets_border(piece)
-        return may_join or crop.match is None or piece.sum() > LARGE * (body | piece).sum()
+        may_join = crop.meets_border(pieces.box(main)) and crop.meets_border(pieces.box([piece]))
+        return may_join or crop.match is None or pieces.sizes[piece] > LARGE * pieces.sizes.sum()
 
     def _bridge(self, body: np.ndarray, piece: np.ndarray, index: int) -> bool:
         """Join two pieces by the shortest way, and by what the match holds between them."""
@@ -114,15 +123,18 @@ class Repair:
         extra = np.argsort(-holes.sizes, kind="stable")[count.usual :]
         if len(extra) == 0:
             return
-        sure = holes.count(self.crop.sure) > holes.sizes / 2
         free = holes.count(self.crop.locked) == 0
-        filled = extra[(small & free)[extra]].tolist()
-        for hole in extra[(~small & free)[extra]].tolist():
-            unheard_of = count.surprise(count.usual + 1) >= _UNHEARD_OF
-            if (unheard_of or not sure[hole]) and self._is_matched(holes.mask([hole]), index, 0):
-                filled.append(hole)
-            elif count.regular:
-                self._left.append(f"kept a hole {self._in(index)}, which may be real")
+        allowed = ~_mostly(holes, self.crop.sure) | (count.surprise(count.usual + 1) >= _UNHEARD_OF)
+        filled, large = (
+            extra[(small & free)[extra]].tolist(),
+            extra[(~small & free)[extra]].tolist(),
+        )
+        matched = [
+            hole for hole in large if allowed[hole] and self._is_matched(holes, hole, index, 0)
+        ]
+        filled += matched
+        if count.regular and (kept := len(large) - len(matched)):
+            self._left.append(f"kept {plural(kept, 'hole')} {self._in(index)}, which may be real")
         if filled:
             self._paint(holes.mask(filled), mask)
             self._done["filled", "hole", index] += len(filled)
@@ -155,23 +167,25 @@ class Repair:
             return "between structures"
         return f"in {name_structure(self.structures[index])}"
 
-    def _is_matched(self, mask: np.ndarray, index: int, tolerance: float) -> bool:
-        match = self.crop.match
-        if match is None:
+    def _is_matched(self, pieces: Pieces, piece: int, index: int, tolerance: float) -> bool:
+        """Whether most of a piece lies in the match of a structure."""
+        if self.crop.match is None:
             return False
-        sdm = match.amin(0) if index == len(self.structures) else match[index]
-        return bool(np.median(sdm.numpy()[mask]) < tolerance)
+        box, maps = pieces.box([piece]), self.crop.match.numpy()
+        sdm = maps[:, *box].min(0) if index == len(self.structures) else maps[index][box]
+        return bool((sdm[pieces.mask([piece], box)] < tolerance).mean() > 0.5)
 
     def _paint(self, voxels: np.ndarray, source: np.ndarray) -> None:
         """Give `voxels` the label of the nearest in `source`, which makes no new piece."""
         patches = find_pieces(voxels)
-        for patch in range(len(patches.sizes)):
-            box = grow_box(patches.box([patch]), 1, voxels.shape)
+        numbers = np.arange(len(patches.sizes))
+        for group in numbers[None] if len(numbers) > _MANY else numbers[:, None]:
+            box = grow_box(patches.box(group), 1, voxels.shape)
             if source[box].any():
                 nearest = scipy.ndimage.distance_transform_edt(
                     ~source[box], self.crop.spacing, return_distances=False, return_indices=True
                 )
-                own = patches.mask([patch], box)
+                own = patches.mask(group, box)
                 self.labels[box][own] = self.labels[box][tuple(nearest[:, own])]
 
     def _distances(self, mask: np.ndarray) -> np.ndarray:
@@ -179,6 +193,11 @@ class Repair:
 
     def _closing(self, mask: np.ndarray, radius: float) -> np.ndarray:
         return mask | (self._distances(self._distances(mask) > radius) > radius)
+
+
+def _mostly(pieces: Pieces, mask: np.ndarray) -> np.ndarray:
+    """Booleans that mark the pieces that lie mostly in `mask`."""
+    return pieces.count(mask) > pieces.sizes / 2
 
 
 def _smallest(sizes: np.ndarray, budget: float) -> np.ndarray:
