@@ -90,9 +90,9 @@ class ShapePriorLoss(ModelLoss):
 
     def compute(self, batch: Batch) -> Measured:
         """The loss of a batch, whose labels it does not read."""
-        costs, odds = [], batch.log_odds(self.stack.structures(batch))
+        costs, log_odds = [], batch.log_odds(self.stack.structures(batch))
         sizes = [organ.size for organ in self.stack.organs]
-        for model, own in zip(self.stack.models, odds.split(sizes, dim=1), strict=True):
+        for model, own in zip(self.stack.models, log_odds.split(sizes, dim=1), strict=True):
             model.follow(own)
             most = self.instances or max(model.instances, 2)
             costs.append(_implausibility(model, own, batch.spacing, most))
@@ -109,26 +109,26 @@ class ShapePriorLoss(ModelLoss):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
-def _implausibility(model: ShapeModel, odds: Tensor, spacing: Tensor, most: int) -> Tensor:
+def _implausibility(model: ShapeModel, log_odds: Tensor, spacing: Tensor, most: int) -> Tensor:
     """The cost `(B,)` of each structure's log-odds `(B, C, *S)`, per organ."""
-    match, organs = _match_organs(model, odds.detach(), spacing, most)
+    match, organs = _match_organs(model, log_odds.detach(), spacing, most)
     voxel = spacing.prod(1) / model.frame.volume
     certainty = (match.abs() / _TOLERANCE - 1).clamp(0, 1)
-    entropy = (certainty * F.softplus(odds * match.sign())).flatten(1).sum(1) * voxel
+    entropy = (certainty * F.softplus(log_odds * match.sign())).flatten(1).sum(1) * voxel
     # In logarithms, so that the gradient survives however sure the network is of an empty image.
-    log_volume = F.logsigmoid(odds).flatten(1).logsumexp(1) + voxel.log()
+    log_volume = F.logsigmoid(log_odds).flatten(1).logsumexp(1) + voxel.log()
     least = model.frame.dims * math.log(model.limits.plausible_scales[0])
     return entropy / organs + F.relu(least - log_volume)
 
 
 def _match_organs(
-    model: ShapeModel, odds: Tensor, spacing: Tensor, most: int
+    model: ShapeModel, log_odds: Tensor, spacing: Tensor, most: int
 ) -> tuple[Tensor, Tensor]:
     """The maps of up to `most` organs together, and their number `(B,)`.
 
     Each match looks at what those before it left. A fixed number of them keeps the device busy.
     """
-    probability = (odds / (2 * _CERTAIN_ODDS) + 0.5).clamp(0, 1)
+    probability = (log_odds / (2 * _CERTAIN_ODDS) + 0.5).clamp(0, 1)
     match = match_shape(model, probability, spacing)
     organs = torch.ones_like(spacing[:, 0])
     for number in range(1, most):

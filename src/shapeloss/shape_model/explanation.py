@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # A departure is worth a word from here on: twice the typical one.
 _NOTABLE = 2.0
-# Extra holes count in full from this share of their structure. A kidney's sinus leaves smaller ones.
+# Extra holes count in full from this share of their structure. A kidney's sinus is smaller.
 _FULL_HOLE = 0.05
 # A position counts from this many standard deviations, which 3% of organs reach in 3D.
 _USUAL_SHIFT = 3.0

@@ -83,8 +83,8 @@ class Crop:
             return None
         # The usual background must come out as certain, or it would count as a faint organ.
         certain = min(_CERTAIN * self.certainty.inside, self.certainty.outside)
-        odds = self.classes.log_odds(self.logits)[None] / max(certain, 1e-30)
-        probability = odds.mul_(0.5).add_(0.5).clamp_(0, 1).mul_(visible)
+        log_odds = self.classes.log_odds(self.logits)[None] / max(certain, 1e-30)
+        probability = log_odds.mul_(0.5).add_(0.5).clamp_(0, 1).mul_(visible)
         spacing = torch.tensor([self.spacing], dtype=torch.float32)
         sdm = match_shape(model, probability, spacing, visible, self._centre() * spacing)
         sdm = reconcile(sdm, model.summary, 1.0)[0]
