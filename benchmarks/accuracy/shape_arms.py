@@ -66,7 +66,9 @@ def refine(of: str = "dice-ce", masks: str = "own", **options: Any) -> Arm:
     return Arm(
         baseline=of,
         source=get_arm(of),
-        correction=lambda task, logits: partial(shape_model(task, masks).refine, **options),
+        correction=lambda task, logits: partial(
+            shape_model(task, masks).refine, labels=range(1, task.dataset.classes), **options
+        ),
         masks_seen=partial(count_masks, masks=masks),
     )
 

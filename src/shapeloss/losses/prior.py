@@ -25,8 +25,8 @@ _TOLERANCE = 0.25
 # Networks trained on few scans are overconfident, so evidence grows only linearly up to this.
 _CERTAIN_ODDS = 4.0
 # How well a further match must fit to be an organ: one that the masks of the fit usually had, and
-# one more than that. Real kidneys reach the second, and balls and boxes of their size do not.
-_EXPECTED_DICE, _SURPLUS_DICE = 0.5, 0.8
+# one more than that. Kidneys that a tumour has bitten reach 0.7, and a ball of 4 cm reaches 0.4.
+_EXPECTED_DICE, _SURPLUS_DICE = 0.5, 0.6
 
 
 class ShapePriorLoss(ModelLoss):
@@ -51,8 +51,8 @@ class ShapePriorLoss(ModelLoss):
     Examples:
         >>> import shapeloss as sl
         >>> masks = [sl.synthetic.kidney_shape(seed, shape=(40, 40)).mask for seed in range(12)]
-        >>> model = sl.fit_shape_model(masks, spacing=(4, 4), pose="moments")
-        >>> prior = sl.ShapePriorLoss(model, ramp_steps=0)
+        >>> shape_model = sl.fit_shape_model(masks, spacing=(4, 4), pose="moments")
+        >>> prior = sl.ShapePriorLoss(shape_model, ramp_steps=0)
         >>> kidney = 20 * torch.tensor(masks[0])[None, None] - 10.0
         >>> bool(prior(kidney) < 0.01 * prior(torch.full_like(kidney, -10)))
         True

@@ -15,9 +15,9 @@ def pose_jacobian(maps: Tensor, step: float, radius: float) -> Tensor:
     points = torch.stack(torch.meshgrid(axes, indexing="ij")).flatten(1)
     slopes = slopes.flatten(2)
     generators = skew(torch.eye(count_angles(dims), dtype=maps.dtype, device=maps.device))
-    turning = (slopes.unsqueeze(1) * (generators @ points)).sum(2)
+    rotating = (slopes.unsqueeze(1) * (generators @ points)).sum(2)
     # Distances are divided by the scale too, except on the plateau, where the slope is zero.
     growing = (slopes * points).sum(1) - maps.flatten(1) * slopes.square().sum(1).sqrt()
-    return torch.cat([slopes * radius, turning, growing.unsqueeze(1)], 1).unflatten(
+    return torch.cat([slopes * radius, rotating, growing.unsqueeze(1)], 1).unflatten(
         2, maps.shape[1:]
     )

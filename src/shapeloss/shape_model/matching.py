@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 # Every flip gets a rough fit, and the best a fine one. More steps gain nothing on validation scans.
 _ROUGH_MODES, _ROUGH_STEPS, _FINE_STEPS = 8, 5, 3
-# The bands' half widths, as shares of the model's truncation.
+# The bands' half widths, as shares of the model's truncation: nearly all that the maps can tell at
+# first, then less, so that a leak or a bite pulls less.
 _ROUGH_BAND, _FINE_BAND = 0.9, 0.6
 # Moving the whole surface by this share of its misfit costs as much as one standard deviation. So a
 # clean prediction is followed closely, and a ragged one is held near the mean.

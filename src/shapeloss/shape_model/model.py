@@ -43,7 +43,7 @@ _FALSE_ALARMS, _LEAST_THRESHOLD = 0.05, 1.5
 class ShapeCode(NamedTuple):
     """A shape as its pose and its coefficients `(B, K)` along the modes.
 
-    Divide the coefficients by `model.basis.deviations` to read them in standard deviations.
+    Divide the coefficients by `basis.deviations` to read them in standard deviations.
     """
 
     pose: Pose
@@ -66,10 +66,10 @@ class ShapeModel(Module):
         >>> import torch, shapeloss as sl
         >>> masks = [sl.synthetic.kidney_shape(seed, shape=(64, 64), spacing=(2.5, 2.5)).mask
         ...          for seed in range(12)]
-        >>> model = sl.fit_shape_model(masks, spacing=(2.5, 2.5), pose="moments", modes=3)
-        >>> code = model.encode(sl.signed_distance(torch.tensor(masks[0])[None, None],
-        ...                                        spacing=(2.5, 2.5)))
-        >>> code.coefficients.shape, model.decode(code, (64, 64)).shape
+        >>> shape_model = sl.fit_shape_model(masks, spacing=(2.5, 2.5), pose="moments", modes=3)
+        >>> sdm = sl.signed_distance(torch.tensor(masks[0])[None, None], spacing=(2.5, 2.5))
+        >>> code = shape_model.encode(sdm)
+        >>> code.coefficients.shape, shape_model.decode(code, (64, 64)).shape
         (torch.Size([1, 3]), torch.Size([1, 1, 64, 64]))
     """
 

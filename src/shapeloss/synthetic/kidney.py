@@ -49,7 +49,7 @@ def kidney_shape(
 ) -> KidneyShape:
     """Draw a bent, tapered and notched ellipsoid, in 2D or 3D.
 
-    The shape has no symmetry, and no rotation turns it into its mirror image. Unturned, its long
+    The shape has no symmetry, and no rotation turns it into its mirror image. Unrotated, its long
     axis is the first. What is not given is drawn from the seed, and giving one part leaves the
     others as they were. A grid that spans 128 mm on every axis holds any default draw whole.
 
@@ -100,8 +100,8 @@ def random_rotation(rng: np.random.Generator, dims: int, max_angle: float) -> np
     """A rotation by at most `max_angle` degrees, in a uniformly drawn plane."""
     angle = math.radians(rng.uniform(-max_angle, max_angle))
     plane = np.linalg.qr(rng.normal(size=(dims, 2)))[0]
-    turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-    return np.eye(dims) + plane @ (turn - np.eye(2)) @ plane.T
+    planar = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+    return np.eye(dims) + plane @ (planar - np.eye(2)) @ plane.T
 
 
 def _given_or(name: str, given: ArrayLike | None, drawn: np.ndarray) -> np.ndarray:

@@ -48,7 +48,7 @@ def register_to(reference: Tensor, frame: Frame, sdm: Tensor, spacing: Tensor, p
     """Gauss-Newton steps on the squared difference between the aligned maps and `reference`."""
     jacobian = frame.coarsen(pose_jacobian(reference[None], frame.step, frame.radius)[0]).flatten(1)
     curvature = jacobian @ jacobian.mT
-    # Without damping, a ball could turn by any amount.
+    # Without damping, a ball could rotate by any amount.
     damping = 1e-3 * curvature.trace() * torch.eye(len(curvature)).to(curvature)
     solver = torch.linalg.solve(curvature + damping, jacobian)
     for _ in range(_NEWTON_STEPS):

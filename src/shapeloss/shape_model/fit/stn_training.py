@@ -49,6 +49,7 @@ def train_transformer(
         map_loss = F.mse_loss(aligned, wanted) / frame.radius**2
         optimizer.zero_grad()
         (pose_loss + map_loss).backward()
+        # Damaged maps give the odd large gradient, which would undo what the rest taught.
         torch.nn.utils.clip_grad_norm_(network.parameters(), 0.05)
         optimizer.step()
     network.freeze()

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from shapeloss.shape_model.organs import Scene
 from shapeloss.shape_model.refinement.certainty import SURE, Classes
@@ -83,9 +82,7 @@ def _assign(
 ) -> None:
     """Raise the logits of `labels` until they win by `margin`, and against all others together."""
     logits = prediction.logits(voxels, classes.labels)
-    chosen = F.one_hot(
-        torch.as_tensor(np.searchsorted(classes.labels, labels)), len(classes.labels)
-    ).T
+    chosen = torch.as_tensor(np.equal.outer(classes.labels, labels))
     prediction.write(voxels, classes.labels, chosen * (logits.logsumexp(0) + margin - logits[:-1]))
 
 

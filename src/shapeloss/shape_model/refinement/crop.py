@@ -48,13 +48,8 @@ class Crop:
         own: np.ndarray,
         spacing: tuple[float, ...],
     ) -> None:
-        self.model, self.classes, self.box, self.own, self.spacing = (
-            model,
-            classes,
-            box,
-            own,
-            spacing,
-        )
+        self.model, self.classes, self.spacing = model, classes, spacing
+        self.box, self.own = box, own
         self.labels = prediction.labels[box].copy()
         self.shape = prediction.labels.shape
         self.locked = (self.labels != 0) & ~own

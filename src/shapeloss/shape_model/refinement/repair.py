@@ -40,10 +40,10 @@ class Repair:
     @property
     def notes(self) -> list[str]:
         """What was done, then what was left."""
-        done = self._done.items()
-        return [
-            f"{verb} {plural(n, noun)} {self._in(c)}" for (verb, noun, c), n in done
-        ] + self._left
+        done = [
+            f"{verb} {plural(n, noun)} {self._in(c)}" for (verb, noun, c), n in self._done.items()
+        ]
+        return done + self._left
 
     def run(self) -> bool:
         """Mend what can be, and tell whether the topology is then the usual one."""
@@ -125,10 +125,8 @@ class Repair:
             return
         free = holes.count(self.crop.locked) == 0
         allowed = ~_mostly(holes, self.crop.sure) | (count.surprise(count.usual + 1) >= _UNHEARD_OF)
-        filled, large = (
-            extra[(small & free)[extra]].tolist(),
-            extra[(~small & free)[extra]].tolist(),
-        )
+        filled = extra[(small & free)[extra]].tolist()
+        large = extra[(~small & free)[extra]].tolist()
         matched = [
             hole for hole in large if allowed[hole] and self._is_matched(holes, hole, index, 0)
         ]
