@@ -18,6 +18,7 @@ from shapeloss.losses.model_stack import ModelLoss
 from shapeloss.losses.structures import Models
 from shapeloss.shape_model.matching import match_shape
 from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.organs import LARGE
 
 # Up to this distance from the match, in truncations, a voxel may be either; at twice that it counts
 # in full.
@@ -136,8 +137,12 @@ def _match_organs(
         another = match_shape(model, left, spacing)
         predicted, expected = left > 0.5, another < 0
         total = count_voxels(predicted & (another < 1)) + count_voxels(expected)
-        least = _EXPECTED_DICE if number < model.instances else _SURPLUS_DICE
-        found = 2 * count_voxels(predicted & expected) > least * total
+        shared = count_voxels(predicted & expected)
+        if number < model.instances:
+            found = 2 * shared > _EXPECTED_DICE * total
+        else:  # any blob at the border could be the tip of an organ, so its size counts too
+            large = shared * spacing.prod(1) > LARGE * model.frame.volume
+            found = large & (2 * shared > _SURPLUS_DICE * total)
         match = torch.where(per_sample(found, match), torch.minimum(match, another), match)
         organs = organs + found
     return match, organs
