@@ -1,8 +1,13 @@
+from dataclasses import replace
+
+import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from phantoms import kidney
+from scipy.ndimage import find_objects
 
+from shapeloss import ShapeModel
 from shapeloss.io import read_mask, write_mask
 
 
@@ -78,3 +83,28 @@ def test_three_ways_to_store_scribbles_agree(shapeloss, model_2d):
 def test_what_is_unclear_is_asked(shapeloss, egg_model, egg, options, cause):
     write_mask("a.nii", egg(50) * np.isin(np.arange(22), [10, 11]), spacing=(2, 2, 3))
     assert cause in shapeloss("complete", egg_model, "a.nii", "-o", "out", *options, fails=True)
+
+
+def test_the_size_of_a_label_makes_no_difference(shapeloss, egg_model, egg):
+    fitted, table = ShapeModel.load(egg_model), np.array([0, 0, 500, 0, 0, 205])
+    summary = replace(fitted.summary, structures=((500,), (205,)), labels=(205, 500))
+    ShapeModel(fitted.transformer, fitted.basis, summary).save("large.safetensors")
+    write_mask("small.nii", central_slice(egg(50)), spacing=(2, 2, 3))
+    write_mask("large.nii", table[central_slice(egg(50))], spacing=(2, 2, 3))
+    shapeloss("complete", egg_model, "small.nii", "-o", "out")
+    shapeloss("complete", "large.safetensors", "large.nii", "-o", "out")
+    assert np.array_equal(read_mask("out/large.nii")[0], table[read_mask("out/small.nii")[0]])
+
+
+def test_a_slicer_segment_needs_room_to_grow(shapeloss, egg):
+    for seed in range(4):
+        write_mask(f"masks/{seed}.nii", egg(seed), spacing=(2, 2, 3))
+    shapeloss("fit", "masks", "-o", "egg.safetensors", "--pose", "moments")
+    drawn = np.uint8(egg(50) > 0) * np.isin(np.arange(22), [8, 12])
+    header = {"space": "RAS", "space directions": np.diag([2, 2, 3]), "Segment0_Name": "egg"}
+    nrrd.write("whole.seg.nrrd", drawn, header)
+    nrrd.write("cropped.seg.nrrd", drawn[find_objects(drawn)[0]], header)
+    command = ("complete", "egg.safetensors", "-o", "out", "--segment", "egg")
+    assert "no room to grow" in shapeloss(*command, "cropped.seg.nrrd", fails=True)
+    shapeloss(*command, "whole.seg.nrrd")
+    assert dice(nrrd.read("out/whole.seg.nrrd")[0] == 1, egg(50) > 0) > 0.85

@@ -2,6 +2,7 @@ import csv
 from pathlib import Path
 
 import nibabel as nib
+import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -115,3 +116,22 @@ def test_folders_that_do_not_belong_together(shapeloss):
     save("predictions/b.nii", TRUTH)
     save("labels/b_gt.nii", TRUTH)
     assert "Give --spacing" in shapeloss(*EVALUATE, "--pattern", "*_gt.*", fails=True)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.nrrd"])
+def test_an_array_without_a_geometry_is_not_taken_to_lie_as_the_labels_do(shapeloss, name):
+    save("labels/a.nii", TRUTH, (-3, 1, 1))
+    (np.save if name == "a.npy" else nrrd.write)(name, TRUTH)
+    assert "only one says how it lies" in shapeloss("evaluate", name, "labels", fails=True)
+
+
+def test_segments_that_were_drawn_in_another_order_are_not_mixed_up(shapeloss):
+    for file, (liver, cyst) in {"a.seg.nrrd": (1, 2), "b.seg.nrrd": (2, 1)}.items():
+        header = {}
+        for index, (name, label) in enumerate({"liver": liver, "cyst": cyst}.items()):
+            fields = {"Name": name, "Layer": "0", "LabelValue": str(label)}
+            header |= {f"Segment{index}_{key}": value for key, value in fields.items()}
+        nrrd.write(file, np.uint8([0, liver, cyst])[TRUTH], header)
+    command = ("evaluate", "a.seg.nrrd", "b.seg.nrrd")
+    assert "segment 'liver' different labels" in shapeloss(*command, fails=True)
+    assert summary(shapeloss(*command, "--segment", "liver"), 1)[1] == 100

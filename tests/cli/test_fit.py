@@ -65,6 +65,15 @@ def test_slices_of_volumes_in_one_folder_per_case(shapeloss, egg):
     assert f" {np.count_nonzero(egg(0)) * 36} " in shapeloss("score", "kidney.safetensors", "a.nii")
 
 
+@pytest.mark.parametrize(("name", "axis"), [("a.tif", 0), ("a.nii", 2)])
+def test_cubes_are_sliced_into_pages_or_axial_slices(shapeloss, egg, name, axis):
+    sl.io.write_mask(name, egg(0), spacing=(2, 2.001, 2))
+    shapeloss("fit", name, *FIT[2:], "--labels", 5, "--slices", "--modes", 2)
+    summary = sl.ShapeModel.load("kidney.safetensors").summary
+    filled = np.flatnonzero((np.moveaxis(egg(0), axis, 0) == 5).any((1, 2)))
+    assert {*summary.names, *summary.left_out} == {f"{name}, slice {index}" for index in filled}
+
+
 def test_variance_chooses_the_modes(shapeloss):
     assert "lengths are in voxels" in shapeloss(*FIT, "--variance", 0.7)
     model = sl.ShapeModel.load("kidney.safetensors")

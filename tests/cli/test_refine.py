@@ -83,3 +83,18 @@ def test_an_array_in_an_unknown_order_needs_its_spacing(shapeloss, egg_model, eg
     assert "order of its own axes" in shapeloss(*command, fails=True)
     shapeloss(*command, "--spacing", "3x2x2")
     assert np.array_equal(np.load("b.npy"), egg(50).T)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "cause"),
+    [
+        ("a.hdr", ["-o", "a.img", "--overwrite"], "one of the inputs"),
+        ("a.mhd", ["-o", "b.mhd"], "b.raw exists"),
+    ],
+)
+def test_the_second_file_of_a_pair_is_not_lost(shapeloss, egg_model, egg, source, options, cause):
+    save(source, egg(50))
+    save("b.nhdr", egg(51))
+    before = contents()
+    assert cause in shapeloss("refine", egg_model, source, *options, fails=True)
+    assert contents() == before

@@ -1,5 +1,6 @@
 import csv
 import math
+import re
 from pathlib import Path
 
 import nrrd
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 from phantoms import SPACING, distances, fit_kidneys, kidney, turn
-from scipy.ndimage import binary_dilation
+from scipy.ndimage import binary_dilation, binary_erosion
 
+from shapeloss import ShapeModel
 from shapeloss.cli.text import as_csv, as_table
 
 SCORE = ("score", "model.safetensors", "masks", "--csv", "scores.csv")
@@ -122,3 +124,25 @@ def test_control_characters_are_spelled_out():
     rows = [{"file": "\t=é\n\x1b[2J\udce9"}]
     assert as_table(rows, {}).splitlines()[1] == r"\t=é\n\x1b[2J\udce9"
     assert as_csv(rows).decode("utf-8-sig").splitlines()[1] == r'"\t=é\n\x1b[2J\udce9"'
+
+
+def test_a_volume_of_slices_has_a_threshold_of_its_own_and_may_skip_none(shapeloss, save_mask):
+    def volume(seed):
+        masks = [kidney(2, 24 * seed + index).mask for index in range(24)]
+        apex = kidney(2, seed, scale=0.5).mask
+        return np.uint8([mask + 1 * binary_erosion(mask, iterations=2) for mask in [apex, *masks]])
+
+    for seed in range(4):
+        save_mask(str(seed), volume(seed), (9, 2, 2))
+    options = ("--structures", "1,2", "--slices", "--pose", "moments", "--modes", 3)
+    shapeloss("fit", "masks", "-o", "model.safetensors", *options)
+    gap, half = volume(0), volume(0)
+    gap[4], half[5] = 0, half[5] > 0
+    save_mask("gap", gap, (9, 2, 2))
+    save_mask("half", half, (9, 2, 2))
+    out, rows = shapeloss(*SCORE), read_scores()
+    assert rows["gap"]["note"] == "slice 4: empty"
+    assert rows["half"]["note"].startswith("slice 5: label 2")
+    for_one_slice = ShapeModel.load("model.safetensors").threshold
+    assert min(float(rows[name]["unusualness"]) for name in "0123") > for_one_slice
+    assert re.search("[23] of 6 are above", out)  # the worst of the fit's own may be among them

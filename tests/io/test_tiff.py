@@ -88,3 +88,23 @@ def test_channels_and_time_are_no_slices(tmp_path, array, axes, cause):
     tifffile.imwrite(tmp_path / "a.tif", array, imagej=True, metadata={"axes": axes})
     with pytest.raises(ValueError, match=cause):
         read_mask(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"metadata": {"axes": "CYX"}},
+        {"imagej": True, "software": False},  # as ImageJ itself writes them
+        {"ome": True, "software": "OME Bio-Formats 7.0.1"},
+    ],
+)
+def test_many_channels_that_were_meant_as_such_are_no_slices(tmp_path, options):
+    tifffile.imwrite(tmp_path / "a.tif", STACK, **options)
+    with pytest.raises(ValueError, match="10 channels"):
+        read_mask(tmp_path / "a.tif")
+
+
+def test_planes_that_were_meant_as_colours_are_no_slices(tmp_path):
+    options = {"photometric": "rgb", "planarconfig": "separate", "metadata": {"axes": "SYX"}}
+    tifffile.imwrite(tmp_path / "a.tif", STACK[[0, 0, 0]], **options)
+    assert np.array_equal(read_mask(tmp_path / "a.tif")[0], STACK[0])

@@ -1,6 +1,7 @@
 """`shapeloss complete`: whole label files from a few drawn slices or dots."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -86,12 +87,17 @@ def complete(
     """
     drawing = Drawing(drawn, axis, background, unlabelled)
     drawing.check()
-    loaded = ShapeModel.load(model)
-    renamed = _rename(loaded, options.read_labels(labels) or ([1] if segment else None))
+    chosen = options.read_labels(labels) or ([1] if segment else None)
+    loaded, renamed = _renumber(ShapeModel.load(model), chosen)
     if clash := {background, unlabelled} & renamed.keys():
         raise ValueError(f"{clash.pop()} is a label of the model. See --labels.")
 
     def change(case: Case) -> tuple[np.ndarray, str]:
+        if drawn is not Drawn.extreme_points and case.file.is_cropped_to_segments():
+            raise ValueError(
+                "it is cropped to what was drawn, so the organ has no room to grow. Save it in "
+                "3D Slicer at the full extent of its scan."
+            )
         steps = images_of(case, loaded).spacing
         partial, source = drawing.read(case.labels, steps, loaded.frame.radius)
         images = images_of(case._replace(labels=_for_the_model(partial, renamed)), loaded)
@@ -106,17 +112,25 @@ def complete(
     rewrite(cases, output, change, title="Completing", overwrite=overwrite)
 
 
-def _rename(model: ShapeModel, labels: list[int] | None) -> dict[int, int]:
-    """The model's label for each drawn one."""
-    own = list(dict.fromkeys(sum(model.structures or (model.summary.labels or (1,),), ())))
-    if labels is None:
-        return dict(zip(own, own, strict=True))
+def _renumber(model: ShapeModel, labels: list[int] | None) -> tuple[ShapeModel, dict[int, int]]:
+    """The model with its labels counted from 1, and the number for each drawn label.
+
+    `complete` returns a float for each voxel and each number up to the highest label.
+    """
+    structures = model.structures or (model.summary.labels or (1,),)
+    own = list(dict.fromkeys(sum(structures, ())))
+    number = {label: rank for rank, label in enumerate(sorted(own), 1)}
+    counted = tuple(tuple(number[label] for label in each) for each in structures)
+    model = ShapeModel(model.transformer, model.basis, replace(model.summary, structures=counted))
+    labels = labels or own
+    if len(structures) == len(labels) == 1:  # an organ of several labels may be drawn with one
+        return model, {labels[0]: 1}
     if len(labels) != len(own) or len(set(labels)) < len(labels):
         raise ValueError(
             f"The model has the labels {own}, so --labels needs {len(own)} different ones, in that "
             "order."
         )
-    return dict(zip(labels, own, strict=True))
+    return model, {drawn: number[label] for drawn, label in zip(labels, own, strict=True)}
 
 
 def _for_the_model(partial: np.ndarray, renamed: dict[int, int]) -> np.ndarray:

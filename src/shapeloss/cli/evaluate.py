@@ -137,8 +137,14 @@ def _read_pair(
     if difference := predicted.file.grid_difference(true.file):
         raise ValueError(
             f"{predicted.file.path} and {true.file.path} differ in {difference}. Save the "
-            "prediction on the grid of its labels."
+            "prediction on the grid of its labels, and with their header."
         )
+    for name, label in true.file.segment_labels.items():  # Slicer counts in the order of drawing
+        if predicted.file.segment_labels.get(name, label) != label:
+            raise ValueError(
+                f"{predicted.file.path} and {true.file.path} give the segment {name!r} different "
+                "labels. Score one at a time with --segment."
+            )
     return predicted, true
 
 

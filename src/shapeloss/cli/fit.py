@@ -13,7 +13,7 @@ from typer import Option
 
 from shapeloss.cli import options
 from shapeloss.cli.facts import print_facts
-from shapeloss.cli.slices import slice_axis
+from shapeloss.cli.slices import SLICE, slice_axis
 from shapeloss.cli.text import print_left_out, printable
 from shapeloss.io import MaskFolder, list_masks
 from shapeloss.shape_model.fit.label_maps import MAX_MASKS, LabelMap, check_count
@@ -171,8 +171,8 @@ def _slices(masks: MaskFolder, structures: Structures) -> Iterator[LabelMap]:
     for labels, spacing, name in masks.label_maps():
         if labels.ndim != 3:
             raise ValueError(f"--slices is for volumes, but {name} is 2D already.")
-        axis, steps = slice_axis(spacing)
+        axis, steps = slice_axis(spacing, oriented=masks.axes is not None)
         for index in range(labels.shape[axis]):
             section = labels.take(index, axis)
             if all(select_labels(section, structure).any() for structure in structures):
-                yield LabelMap(section, steps, f"{name}, slice {index}")
+                yield LabelMap(section, steps, f"{name}{SLICE}{index}")

@@ -41,7 +41,7 @@ def images_of(case: Case, model: ShapeModel) -> Images:
     """Check that a file suits the model, and give it a spacing."""
     labels, spacing, axis = torch.from_numpy(case.labels)[None], case.spacing, None
     if case.labels.ndim == 3 and "slices" in model.summary.notes:
-        axis, spacing = slice_axis(spacing)
+        axis, spacing = slice_axis(spacing, oriented=case.file.oriented)
         labels = labels[0].movedim(axis, 0).contiguous()
     if labels.ndim - 1 != model.frame.dims:
         advice = " For a volume's slices, fit with --slices." * (case.labels.ndim == 3)

@@ -1,6 +1,7 @@
 """Rewriting a folder of label files into another one."""
 
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from shapeloss.cli import options
 from shapeloss.cli.batch import Batch
 from shapeloss.cli.text import printable
 from shapeloss.io.cases import Case, Cases
-from shapeloss.io.formats import MASK_SUFFIXES, suffix_of
+from shapeloss.io.formats import MASK_SUFFIXES, files_of, suffix_of
 
 
 def rewrite(
@@ -47,8 +48,9 @@ def _plan(cases: Cases, output: Path, overwrite: bool) -> dict[str, Path]:
         raise ValueError(f"{output} is a file. Name a folder for the output.")
     else:
         targets = {name: output / name for name in cases.paths}
-    inputs = {_identity(path) for path in cases.paths.values() if path.exists()}
-    for target in targets.values():
+    sources = chain.from_iterable(map(files_of, cases.paths.values()))
+    inputs = {_identity(path) for path in sources if path.exists()}
+    for target in chain.from_iterable(map(files_of, targets.values())):
         options.check_writable(target)
         if not target.exists():
             continue

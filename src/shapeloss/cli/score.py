@@ -14,6 +14,7 @@ from shapeloss.cli import options
 from shapeloss.cli.batch import Batch
 from shapeloss.cli.inputs import find_cases, images_of
 from shapeloss.cli.poses import PoseReadout
+from shapeloss.cli.slices import volume_threshold
 from shapeloss.cli.text import Row, as_csv, as_table
 from shapeloss.geometry.pose import Pose
 from shapeloss.io.cases import Case
@@ -66,16 +67,17 @@ def score(
         options.check_output(output, ".csv", [model, *cases.paths.values()])
     scorer = _Scorer(loaded, chosen or ([1] if segment else None), check_position, torch_device)
     batch = Batch(cases.paths)
-    scored = batch.map("Scoring", lambda name: scorer.measure(cases.read(name)))
-    rows: list[Row] = [{"file": name, **row} for name, row in scored]
+    scored = dict(batch.map("Scoring", lambda name: scorer.measure(cases.read(name))))
+    rows: list[Row] = [{"file": name, **row} for name, (row, _) in scored.items()]
     rows.sort(key=lambda row: -float(row["unusualness"]))
     if output is not None:  # first, since a reader such as `head` may close the pipe
         blank = dict.fromkeys(rows[0], math.nan)
         failed: list[Row] = [{**blank, "file": n, "note": why} for n, why in batch.failures.items()]
         write_atomically(output, as_csv(rows + failed))
     print(as_table([{name: row[name] for name in _ON_SCREEN} for row in rows], _FORMATS))
-    unusual = sum(float(row["unusualness"]) > loaded.threshold for row in rows)
-    print(f"\n{unusual} of {len(rows)} are above the model's threshold of {loaded.threshold:.2f}.")
+    unusual = sum(float(row["unusualness"]) > limit for row, limit in scored.values())
+    limits = " or ".join(sorted({f"{limit:.2f}" for _, limit in scored.values()}))
+    print(f"\n{unusual} of {len(rows)} are above the model's threshold of {limits}.")
     batch.finish()
 
 
@@ -92,16 +94,17 @@ class _Scorer:
         self.structures = named_structures(model.summary, labels, binary=False)
         self.readout = PoseReadout(model.summary)
 
-    def measure(self, case: Case) -> Row:
-        """A file's row. The pose is that of its largest organ; of slices, the worst one counts."""
+    def measure(self, case: Case) -> tuple[Row, float]:
+        """A file's row and threshold. The pose is that of its largest organ, or worst slice."""
         images, found = images_of(case, self.model), labels_in(case.labels)
         if self.structures is None:
             refuse_ignore_label("it", found)
         structures = self.structures or (found,)
-        maps, rows = images.labels.numpy(), [0]
-        if images.axis is not None:  # as in the fit, the slices that hold every structure
+        maps, rows, threshold = images.labels.numpy(), [0], self.model.threshold
+        if images.axis is not None:  # structures fade out towards the ends, but not in between
             held = sum(select_labels(maps, labels).any((1, 2)) * 1 for labels in structures)
-            rows = np.flatnonzero(held == np.max(held))[: None if np.max(held) else 1].tolist()
+            first, last = np.flatnonzero(held == np.max(held))[[0, -1]]
+            rows, threshold = list(range(first, last + 1)), volume_threshold(self.model)
         reports = self.explain(images.labels[rows], spacing=images.spacing)
         row, report = max(zip(rows, reports, strict=True), key=lambda pair: pair[1].score)
 
@@ -120,7 +123,7 @@ class _Scorer:
             "volume": voxels * math.prod(case.spacing or images.spacing),
             **numbers,
             "note": images.place(row) + "; ".join(notes) if notes else "",
-        }
+        }, threshold
 
     def _pose(self, organ: Instance, shape: tuple[int, ...], spacing: tuple[float, ...]) -> Pose:
         """Found on a crop, so that a whole-body scan costs little more than its organ."""

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from shapeloss._utils.files import write_atomically
+from shapeloss.geometry.components import bounding_box
 from shapeloss.io.formats import MASK_SUFFIXES, PAIRED_SUFFIXES, format_of, suffix_of
 from shapeloss.io.labels import as_labels, refuse_grey_levels
 from shapeloss.io.layers import merge_layers, spread_layers
@@ -90,10 +91,24 @@ class LabelFile:
         others = (self.orientation.apply(self.stored.layers.max(0)) > 0) & (labels == 0)
         return np.where(others, np.int32(labels.max()) + 1, labels) if others.any() else labels
 
+    @property
+    def segment_labels(self) -> dict[str, int]:
+        """The label of each Slicer segment that was read, by name."""
+        return {each.name: each.label for each in self._segments or list_segments(self.stored)}
+
+    def is_cropped_to_segments(self) -> bool:
+        """Whether it is a Slicer file that ends, on every side, where its segments do."""
+        if not list_segments(self.stored):
+            return False
+        drawn = self.stored.layers.max(0) > 0
+        return bounding_box(drawn) == tuple(slice(0, size) for size in drawn.shape)
+
     def grid_difference(self, other: "LabelFile") -> str | None:
         """In what the two files' voxels lie differently, as far as both of them say."""
         if self.shape != other.shape:
             return f"shape: {self.shape} and {other.shape}"
+        if (self.stored.origin is None) != (other.stored.origin is None):
+            return "geometry: only one says how it lies, so the other may be flipped against it"
         if self.spacing is None or other.spacing is None:
             return None
         if not np.allclose(self.spacing, other.spacing, rtol=_SPACING_ROUNDING, atol=0):

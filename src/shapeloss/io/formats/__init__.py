@@ -19,13 +19,23 @@ _MODULES = {
 }
 IMAGE_SUFFIXES = tuple(_MODULES)
 MASK_SUFFIXES = tuple(suffix for suffix in _MODULES if suffix not in (".jpg", ".jpeg"))
-PAIRED_SUFFIXES = (".hdr", ".img", ".nhdr", ".mhd")
-"""These formats keep the header and the voxels in two files."""
+PAIRED_SUFFIXES = {
+    ".hdr": (".img",),
+    ".img": (".hdr",),
+    ".nhdr": (".raw", ".raw.gz"),
+    ".mhd": (".raw", ".zraw"),
+}
+"""These formats keep the header and the voxels in two files. The other ends in one of these."""
 
 
 def suffix_of(path: Path) -> str:
     """In lower case, and whole in the case of `.nii.gz`."""
     return ".nii.gz" if path.name.lower().endswith(".nii.gz") else path.suffix.lower()
+
+
+def files_of(path: Path) -> list[Path]:
+    """`path`, and the names that the second file of its format may have."""
+    return [path, *map(path.with_suffix, PAIRED_SUFFIXES.get(suffix_of(path), ()))]
 
 
 def format_of(path: Path, known: tuple[str, ...]) -> ModuleType:

@@ -33,7 +33,8 @@ def _read_stack(file: Any) -> Stored:
     check_size(shape)
     sizes = dict(zip(axes, shape, strict=True))
     stacked = [axis for axis, size in sizes.items() if size > 1 and axis not in "YXS"]
-    if "C" in stacked and (len(stacked) > 1 or sizes["C"] <= _MOST_CHANNELS):
+    maybe_untold = series.kind != "shaped" and page.software == "tifffile.py" and stacked == ["C"]
+    if "C" in stacked and not (maybe_untold and sizes["C"] > _MOST_CHANNELS):
         raise ValueError(
             f"it holds {sizes['C']} channels. Save one channel in each file, or, if they are "
             'slices, save them with the axes "ZYX".'
@@ -43,8 +44,9 @@ def _read_stack(file: Any) -> Stored:
     except ValueError as error:
         raise damaged(".tif", error) from error
 
-    # tifffile stores an array of 3 or 4 slices as the planes of a colour picture.
-    colour = "S" in axes and not (series.kind == "shaped" and axes[-1] != "S")
+    # Unless it is told the axes, tifffile stores 3 or 4 slices as the planes of a colour picture.
+    untold = series.kind == "shaped" and "axes" not in file.shaped_metadata[0]
+    colour = "S" in axes and not (untold and axes[-1] != "S")
     layers = np.moveaxis(voxels, axes.index("S"), 0) if colour else voxels[None]
     spacing = _spacing(file)
     return Stored(
