@@ -88,11 +88,10 @@ class Batch:
         """The predicted log-odds `(B, K, *S)` of each structure against all else."""
         return self.share(("log_odds", structures), lambda: self._log_odds(structures))
 
-    def probabilities(self, structures: Structures) -> Tensor:
-        """The predicted probabilities `(B, K, *S)`; 0 where the target is ignored."""
-        return self.share(
-            ("probabilities", structures), lambda: self.mask(self.log_odds(structures).sigmoid())
-        )
+    def probabilities(self, structures: Structures, *, masked: bool = True) -> Tensor:
+        """The predicted probabilities `(B, K, *S)`; if `masked`, 0 where the target is ignored."""
+        values = self.share(("sigmoid", structures), lambda: self.log_odds(structures).sigmoid())
+        return self.share(("masked", structures), lambda: self.mask(values)) if masked else values
 
     def membership(self, structures: Structures) -> Tensor:
         """The target `(B, K, *S)`: booleans, or floats if it was given as probabilities."""

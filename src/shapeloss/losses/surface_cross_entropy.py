@@ -102,7 +102,10 @@ class SurfaceCrossEntropyLoss(VoxelLoss):
     def _sums(self, batch: Batch, structures: Structures, reaches: Tensor) -> Tensor:
         odds, truth = batch.log_odds(structures), batch.membership(structures)
         sdm = batch.distances(structures, self.reach)
-        reach, probabilities = per_channel(reaches, sdm), batch.probabilities(structures)
+        reach, probabilities = (
+            per_channel(reaches, sdm),
+            batch.probabilities(structures, masked=False),
+        )
         return surface_cross_entropy(odds, truth, sdm, reach, batch.valid, probabilities)
 
 
