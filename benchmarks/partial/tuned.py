@@ -22,9 +22,19 @@ ARMS = {
 }
 
 TUNED: dict[str, dict[str, dict[str, float]]] = {
-    "echo-clicks": {"partial-loss": {"dice": 1}, "walker": {"beta": 1500}},
+    "echo-clicks": {
+        "partial-loss": {"dice": 1},
+        "size-prior": {"weight": 1, "adjust": 0.6, "dice": 1},
+        "walker": {"beta": 1500},
+    },
     "echo-other-phase": {"partial-loss": {"dice": 1}},
-    "hippocampus-central": {"walker": {"beta": 1000}},
+    "hippocampus-central": {
+        "self-training": {"sure": 0.9},
+        "size-prior": {"weight": 0.1},
+        "size-then-self-training": {"sure": 0.9},
+        "walker": {"beta": 1000},
+    },
+    "hippocampus-random": {"self-training": {"sure": 0.9}},
     "kidney-central": {"walker": {"beta": 2000}},
     "kidney-three": {"walker": {"beta": 500}, "interpolation": {"taper": 0.8}},
     "kidney-extremes": {"walker": {"beta": 1000, "core": 0.8}},
