@@ -28,6 +28,7 @@ TUNED: dict[str, dict[str, dict[str, float]]] = {
         "walker": {"beta": 1500},
     },
     "echo-other-phase": {"partial-loss": {"dice": 1}},
+    "cine-scribbles": {"partial-loss": {"dice": 1}},
     "hippocampus-central": {
         "self-training": {"sure": 0.9},
         "size-prior": {"weight": 0.1},
@@ -35,7 +36,13 @@ TUNED: dict[str, dict[str, dict[str, float]]] = {
         "walker": {"beta": 1000},
     },
     "hippocampus-random": {"self-training": {"sure": 0.9}},
-    "kidney-central": {"walker": {"beta": 2000}},
+    "kidney-central": {
+        "self-training": {"sure": 0.9},
+        "size-prior": {"weight": 0.3},
+        "size-then-self-training": {"sure": 0.9},
+        "walker": {"beta": 2000},
+    },
+    "kidney-random": {"self-training": {"sure": 0.9}},
     "kidney-three": {"walker": {"beta": 500}, "interpolation": {"taper": 0.8}},
     "kidney-extremes": {"walker": {"beta": 1000, "core": 0.8}},
     "ct-kidney-three": {"interpolation": {"taper": 0.8}},
