@@ -1,6 +1,6 @@
 """Each task's arms, and their options: the best of those tried on the validation patients.
 
-The library's own arms run with its defaults. The validation records hold what was tried.
+The library's own arms run with its defaults. The validation records hold the peers' trials.
 """
 
 _BOUNDS = ["partial-loss", "shape-loss", "dense"]
@@ -9,7 +9,7 @@ _COMPLETING = ["walker", "complete", "complete-with-walker"]
 _SCALING = [*(f"shape-loss,masks={n}" for n in (12, 48)), *(f"dense,count={n}" for n in (10, 25))]
 
 ARMS = {
-    "echo-clicks": [*_BOUNDS, *_PEERS, *_SCALING, *_COMPLETING],
+    "echo-clicks": [*_BOUNDS, *_PEERS, "shape-then-self-training", *_SCALING, *_COMPLETING],
     "echo-other-phase": ["partial-loss", "shape-loss"],
     "cine-scribbles": [*_BOUNDS, "self-training"],
     "hippocampus-central": [*_BOUNDS, *_PEERS, *_COMPLETING],

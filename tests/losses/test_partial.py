@@ -90,7 +90,9 @@ def test_one_slice_cuts_a_cylinder_down_to_an_organ(model_3d):
 
 
 @pytest.mark.parametrize(("instances", "both_clicked"), [(2, True), (2, False), (1, True)])
-def test_a_second_organ_is_never_taught_as_background(model_2d, instances, both_clicked):
+def test_a_second_organ_that_is_expected_or_labelled_is_not_taught_as_background(
+    model_2d, instances, both_clicked
+):
     organs = [kidney_masks(2, [seed])[:, 0].long() for seed in (100, 101)]
     labels = [clicked(organ) for organ in organs]
     if not both_clicked:
@@ -116,6 +118,14 @@ def test_an_image_that_does_not_show_the_whole_organ_gets_no_lesson(fault):
     assert (lesson(acorn_model(), truth, labels) == -1).all()
 
 
+def test_no_lesson_is_given_before_the_network_finds_the_organ(model_3d):
+    masks = kidney_masks(3, range(100, 104))[:, 0].long()
+    labels = torch.full_like(masks, -100)
+    labels[:, 12] = masks[:, 12]
+    assert (lesson(model_3d, 0 * masks, labels, spacing=SPACING[3]) == -1).all()
+    assert (lesson(model_3d, masks, labels, spacing=SPACING[3]) == 1).flatten(1).any(1).all()
+
+
 def test_the_state_moves_only_in_training_and_survives_a_nan():
     truth = acorns([100, 101])
     logits, labels = 4 * one_hot(truth), clicked(truth)
@@ -125,6 +135,7 @@ def test_the_state_moves_only_in_training_and_survives_a_nan():
     with torch.no_grad():
         criterion.train()(logits, labels)
     torch.testing.assert_close(criterion.state_dict(), fresh)
+    criterion(logits, labels)
     assert criterion(logits * torch.nan, labels).isnan()
     resumed = sl.PartialLabelLoss(acorn_model(), ramp_steps=2)
     resumed.load_state_dict(criterion.state_dict())

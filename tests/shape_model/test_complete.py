@@ -92,12 +92,11 @@ def test_labels_within_one_structure_go_to_the_nearest_mark(model_2d):
     assert result[34:].unique().tolist() == [0, 2]
 
 
-def test_a_model_of_binary_masks_takes_any_one_label_and_of_several_its_own(model_2d):
+def test_a_label_that_the_fit_never_saw_is_another_organ(model_2d):
     labels = sliced(kidney_masks(2, [100]), [33])
     expected = model_2d.complete(labels)[:, 1]
-    torch.testing.assert_close(
-        model_2d.complete(labels.masked_fill(labels == 1, 3))[:, 3], expected
-    )
+    with pytest.raises(ValueError, match=r"label of the model \(\[1\]\)"):
+        model_2d.complete(labels.masked_fill(labels == 1, 2))
     labels[..., 33, 0] = 2
     result = model_2d.complete(labels)
     assert result[:, 2].sum() == 1
@@ -109,6 +108,21 @@ def test_two_organs_off_the_centre_of_a_larger_image(model_2d):
     inside = model_2d.complete(sliced(pair, [22, 33, 44]))[:, 1] > 0.5
     assert dice(inside, pair) > 0.9
     assert ndimage.label(inside[0])[1] == 2
+
+
+def test_clicks_side_by_side_are_two_organs_though_one_is_as_long(model_2d):
+    pair = torch.cat([kidney_masks(2, [seed], max_shift=0)[..., 8:48] for seed in (100, 101)], 3)
+    labels = torch.full_like(pair, -100, dtype=torch.long)
+    labels[..., 24:43:9, 18::40] = 1
+    inside = model_2d.complete(labels)[:, 1] > 0.5
+    assert ndimage.label(inside[0])[1] == 2
+
+
+def test_one_click_in_a_large_volume_is_too_little(model_3d):
+    labels = torch.full((1, 90, 90, 90), -100)
+    labels[0, 15, 20, 70] = 1
+    with pytest.warns(UserWarning, match="too few labels"):
+        model_3d.complete(labels)
 
 
 def test_a_missing_second_organ_is_reported(model_2d):

@@ -49,10 +49,10 @@ def read_partial_labels(
 
 
 def choose_structures(summary: FitSummary, found: set[int]) -> Structures:
-    """Those of the fit. A model of the whole foreground also takes any one label for its organ."""
+    """Those of the fit. A file of format 1 does not say, so there all labels are the organ."""
     if summary.structures is not None:
         return summary.structures
-    if summary.labels is None or (len(found) == 1 and found.isdisjoint(summary.labels)):
+    if summary.labels is None:
         return (tuple(sorted(found)) or (1,),)
     return (summary.labels,)
 

@@ -10,26 +10,26 @@ _MOST_ORGANS, _MOST_PIECES = 32, 2000
 
 
 def group_pieces(
-    pieces: Pieces, spacing: np.ndarray, longest: float, name: str
+    pieces: Pieces, spacing: np.ndarray, widths: np.ndarray, name: str
 ) -> list[np.ndarray]:
-    """Gather the pieces into groups that each span no more than the `longest` organ."""
+    """Gather the pieces into groups that each span no more than one organ's `widths` `(D,)`."""
     if len(pieces.sizes) > _MOST_PIECES:
         raise ValueError(
             f"{name} has {len(pieces.sizes)} separate marks, and {_MOST_PIECES} is the limit. "
             "To clean a noisy prediction, use refine."
         )
     start, stop = pieces.corners[:, 0] * spacing, (pieces.corners[:, 1] - 1) * spacing
-    spans = (np.maximum(stop[:, None], stop) - np.minimum(start[:, None], start)).max(2)
-    if (span := spans.diagonal().max()) > 1.5 * longest:
+    spans = ((np.maximum(stop[:, None], stop) - np.minimum(start[:, None], start)) / widths).max(2)
+    if (span := (stop - start).max()) > 1.5 * widths.max():
         raise ValueError(
             f"{name} has a labelled region that is {span:.3g} long, but the model's organs reach "
-            f"only {longest:.3g}. Check the units of spacing and the order of its axes, and that "
+            f"only {widths.max():.3g}. Check the units of spacing and the order of its axes, and that "
             "unlabelled voxels hold ignore_index."
         )
     if len(spans) == 1:
         return [np.zeros(1, int)]
     tree = scipy.cluster.hierarchy.linkage(spans[np.triu_indices(len(spans), 1)], "complete")
-    groups = scipy.cluster.hierarchy.fcluster(tree, longest, "distance")
+    groups = scipy.cluster.hierarchy.fcluster(tree, 1, "distance")
     if groups.max() > _MOST_ORGANS:
         raise ValueError(
             f"The labels of {name} lie so far apart that they need {groups.max()} organs, and "

@@ -77,7 +77,7 @@ class ShapeSpace:
 
     Attributes:
         body: The cells inside the mean shape, as points `(N, D)`.
-        longest: The length of the longest plausible organ.
+        stretch: How many times as long the longest plausible organ is.
     """
 
     def __init__(self, model: "ShapeModel") -> None:
@@ -91,12 +91,20 @@ class ShapeSpace:
         middle = (torch.tensor(self.frame.shape) - 1) / 2
         inside = mean.amin(0) <= mean.min().clamp(min=0)
         self.body = (inside.nonzero() - middle) * self.frame.step
-        length = (self.body.amax(0) - self.body.amin(0)).max().item()
-        self.longest = _LONGEST_SHAPE * length * model.limits.largest_scale
+        self.stretch = _LONGEST_SHAPE * model.limits.largest_scale
 
     def maps(self, coefficients: Tensor) -> Tensor:
         """The aligned maps `(H, C, *G)`."""
         return self.mean + torch.tensordot(coefficients, self.modes, 1)
+
+    def widths(self, priors: Hypotheses) -> Tensor:
+        """The most that one organ spans along each axis `(D,)`, if it lies as usual."""
+        low, high = (self.body @ priors.rotation[priors.usual].mT).aminmax(dim=1)
+        upright = (high - low).amax(0)
+        # A tilt, of up to 2.5 standard deviations, turns some of its length into width.
+        tilt = (2.5 * priors.spread[priors.usual, self.frame.dims : -1].mean()).clamp(max=1)
+        tilted = torch.hypot(upright, tilt * upright.max() / _LONGEST_SHAPE)
+        return self.stretch * tilted.clamp(max=upright.max())
 
     def infer(self, priors: Hypotheses, seen: Observations) -> Posterior:
         """Fit every hypothesis briefly, and the best ones to the end."""

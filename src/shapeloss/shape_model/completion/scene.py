@@ -34,6 +34,8 @@ from shapeloss.shape_model.structures import Structures, select_labels
 _REACH = 0.75
 # An opinion is heard where the labels leave at least this probability of the other answer.
 _LEAST_DOUBT = 0.01
+# Below this share of the expected volume, the likeliest labels are a fragment of the organ.
+_LEAST_PLACED = 0.6
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,14 @@ class Scene:
                 "places the organ. Label some of it, or leave the image out."
             )
         pieces, usual = find_pieces(marked[around]), self.space.summary.instances
-        groups = group_pieces(pieces, steps, self.space.longest, self.name)
+        widths = self.space.widths(priors).numpy()
+        groups = group_pieces(pieces, steps, widths, self.name)
         if len(groups) < usual:
             self._warn(
                 f"has labels for {len(groups)} of the usual {usual} organs. Any other is returned "
                 "as background, so label it too."
             )
-        margins = (_REACH * self.space.longest / steps).astype(int) + 1
+        margins = (_REACH * widths.max() / steps).astype(int) + 1
         for group in groups:
             box = grow_box(nest_box(pieces.box(group), around), margins, self.labels.shape)
             marked[around] = (pieces.index > 0) & ~pieces.mask(group)  # the other organs
@@ -85,6 +88,12 @@ class Scene:
             self._warn(
                 "fits the model only if the organ lies otherwise than in the masks of the fit, and "
                 "was completed so. Check the order and direction of its axes and spacing."
+            )
+        organ = inside.amax(0)
+        if (organ > 0.5).sum() < _LEAST_PLACED * organ.sum():
+            self._warn(
+                "has too few labels to place the organ, so its likeliest labels show only a part. "
+                "Add a slice, extreme points or more clicks."
             )
         return box, inside
 

@@ -27,6 +27,9 @@ _WINDOW = 1.3
 # A match counts if this share of it is in view, and if each structure has a label or is predicted
 # on this share of its match. Otherwise the organ is cut, or the image lacks a structure.
 _LEAST_VISIBLE, _LEAST_PREDICTED = 0.9, 0.25
+# Nor does it count until the network finds the organ, at a plausible size and with this Dice. An
+# earlier match lies anywhere, and would teach the true organ as background.
+_LEAST_DICE = 0.65
 
 
 class Matcher(Module):
@@ -82,11 +85,12 @@ class Matcher(Module):
             pull = torch.cat([size, shape.coefficients], 1) @ self.from_prior
             shape = model.move(shape, rate * (excess.flatten(1) @ self.from_misfit - pull))
         labelled, volumes = marks.flatten(2).amax(2) > 0.5, visible.sum(2)
-        predicted = (inside * seen).sum(2) > _LEAST_PREDICTED * volumes
-        # A label that the first organ's match missed must not found a second organ.
-        present = predicted if several else predicted | labelled
-        in_view = volumes.sum(1) > _LEAST_VISIBLE * inside.sum((1, 2))
-        return shape, labelled.any(1) & present.all(1) & in_view
+        shared, volume = (inside * seen).sum(2), volumes.sum(1)
+        present = labelled | (shared > _LEAST_PREDICTED * volumes)
+        in_view = volume > _LEAST_VISIBLE * inside.sum((1, 2))
+        alike = 2 * shared.sum(1) > _LEAST_DICE * (volume + seen.sum((1, 2)))
+        found = alike & (shape.pose.scale > model.scales[0])
+        return shape, labelled.any(1) & present.all(1) & in_view & found
 
     def _first_guess(
         self, evidence: Tensor, marks: Tensor, spacing: Tensor, several: bool
