@@ -23,8 +23,8 @@ def group_pieces(
     if (span := (stop - start).max()) > 1.5 * widths.max():
         raise ValueError(
             f"{name} has a labelled region that is {span:.3g} long, but the model's organs reach "
-            f"only {widths.max():.3g}. Check the units of spacing and the order of its axes, and that "
-            "unlabelled voxels hold ignore_index."
+            f"only {widths.max():.3g}. Check the units of spacing and the order of its axes, "
+            "and that unlabelled voxels hold ignore_index."
         )
     if len(spans) == 1:
         return [np.zeros(1, int)]
