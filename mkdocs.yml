@@ -37,6 +37,7 @@ nav:
       - examples/04_few_labels.md
   - Measurements:
       - results.md
+      - anatomy-results.md
       - speed.md
   - API reference:
       - api/amplified-losses.md

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.anatomy import faults, gains, harm, rebuild
+from benchmarks.anatomy import cost, faults, gains, harm, rebuild
 
-PARTS = {"rebuild": rebuild, "harm": harm, "gains": gains, "faults": faults}
+PARTS = {"rebuild": rebuild, "harm": harm, "gains": gains, "faults": faults, "cost": cost}
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -35,13 +35,7 @@ Reader = Callable[[Path], Iterator[tuple[str, np.ndarray, Any]]]
 def kidney_scans(data: Path) -> Iterator:
     """KiTS19: both kidneys as 1, and tumours as 2."""
     for path in sorted((data / "kidney_scans").glob("*/segmentation.nii.gz")):
-        labels, spacing = read_mask(path)
-        margins = np.ceil(_MARGIN / np.array(spacing)).astype(int)
-        yield (
-            path.parent.name,
-            labels[grow_box(bounding_box(labels > 0), margins, labels.shape)],
-            spacing,
-        )
+        yield path.parent.name, *_cropped(*read_mask(path))
 
 
 def healthy_kidneys(data: Path) -> Iterator:
@@ -55,7 +49,7 @@ def healthy_kidneys(data: Path) -> Iterator:
 def abdomens(data: Path) -> Iterator:
     """BTCV: 13 organs."""
     for path in list_masks(data / "abdomen_ct" / "labelsTr"):
-        yield path.name, *read_mask(path)
+        yield path.name, *_cropped(*read_mask(path))
 
 
 def cine_slices(data: Path) -> Iterator:
@@ -117,3 +111,8 @@ def echo_parts(data: Path) -> dict[str, list[Case]]:
     """The full-size frames, split by patient as those that the networks see."""
     cases, parts = load(echo_frames, data), ECHO.load(data)._asdict()
     return {name: [c for c in cases if c.patient in part.patients] for name, part in parts.items()}
+
+
+def _cropped(labels: np.ndarray, spacing: Any) -> tuple[np.ndarray, Any]:
+    margins = np.ceil(_MARGIN / np.array(spacing)).astype(int)
+    return labels[grow_box(bounding_box(labels > 0), margins, labels.shape)], spacing

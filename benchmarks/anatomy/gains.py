@@ -23,7 +23,7 @@ from benchmarks.partial.datasets import ECHO
 from shapeloss import ShapeModel, metrics
 
 SEEDS = (0, 1, 2)
-TASKS = ("echo-10", "echo-200", "hippocampus-8", "kidney-10", "heads-20")
+TASKS = ("echo-10", "hippocampus-8", "kidney-10", "heads-20")
 LARGEST = "Largest pieces"
 
 
@@ -63,12 +63,12 @@ def run(data: Path, split: str) -> str:
 
 
 def load_trial(task: str, data: Path, split: str, seed: int) -> Trial:
-    if task.startswith("echo"):
-        parts, frames = ECHO.load(data), int(task.partition("-")[2])
-        cases, logits = getattr(parts, split), echo_logits(parts, seed, split, frames)
+    if task == "echo-10":
+        parts = ECHO.load(data)
+        cases, logits = getattr(parts, split), echo_logits(parts, seed, split)
         spacing, structures = (1.0, 1.0), [(1,), (2,), (3,)]
         masks = {
-            f"own-{seed}": labelled_frames(parts, seed, frames).labels[:, 0],
+            f"own-{seed}": labelled_frames(parts, seed).labels[:, 0],
             "other": parts.masks.labels[:, 0],
         }
     else:

@@ -1,6 +1,6 @@
 """What `refine` does to correct predictions, and to walls with one gap."""
 
-import sys
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,35 +16,42 @@ from benchmarks.anatomy.data import Case, cross_fitted, fitted, load
 from benchmarks.anatomy.tables import table
 from shapeloss import ShapeModel, signed_distance
 
-FORMS = ("±2", "±6", "±15", "Smooth")
+FORMS = ("Even", "Uneven", "Smooth")
+# Each case takes the next size, since `refine` gives the same result at any.
+SIZES = (2, 6, 15)
 Job = tuple[list[ShapeModel], list[Case], dict[str, Any]]
 
 
 def run(data: Path, split: str) -> str:
     """Nothing is trained, so every case is used whatever the split."""
-    rows = []
+    rows, sizes = [], itertools.cycle(SIZES)
     for name, jobs in _jobs(data):
         dice = np.array(
-            [_survival(models, case, options) for models, cases, options in jobs for case in cases]
+            [
+                _survival(models, case, next(sizes), options)
+                for models, cases, options in jobs
+                for case in cases
+            ]
         )
-        print(name, dice.min(0).round(1), file=sys.stderr)
         rows.append(
-            [name, len(dice), *(f"{low:.1f}" for low in dice.min(0)), (dice[:, -1] < 98).sum()]
+            [name, len(dice), *(f"{low:.1f}" for low in dice.min(0)), (dice < 98).any(1).sum()]
         )
-    header = ["Labels, and model", "Cases", *FORMS, "Smooth, under 98"]
+    header = ["Labels, and model", "Cases", *FORMS, "Cases under 98"]
     return f"{table(header, rows)}\n\n{_walls(data)}"
 
 
 def _jobs(data: Path) -> Iterator[tuple[str, list[Job]]]:
     kidney, scans = (
         fitted("kidney", load(sets.healthy_kidneys, data)),
-        load(sets.kidney_scans, data),
+        list(map(_thinned, load(sets.kidney_scans, data))),
     )
     for labels in (1, (1, 2)):
         yield (
             f"Kidney scans, one healthy kidney, `labels={labels}`",
             [([kidney], scans, {"labels": labels})],
         )
+    folds = cross_fitted("kidney-and-tumour", scans, structures=[1, 2])
+    yield "Kidney scans, `structures=[1, 2]`", [([model], cases, {}) for model, cases in folds]
     for name, structures in (("wall", [2]), ("heart", [1, 2, 3])):
         folds = cross_fitted(name, load(sets.cine_slices, data), structures=structures)
         yield f"Cine slices, the {name}", [([model], cases, {}) for model, cases in folds]
@@ -58,13 +65,24 @@ def _jobs(data: Path) -> Iterator[tuple[str, list[Job]]]:
     )
 
 
-def _survival(models: list[ShapeModel], case: Case, options: dict[str, Any]) -> list[float]:
+def _thinned(case: Case) -> Case:
+    """Skip voxels until they are 1.2 mm wide or more, for speed."""
+    strides = np.ceil(1.2 / np.array(case.spacing)).astype(int)
+    labels = case.labels[tuple(slice(None, None, stride) for stride in strides)].contiguous()
+    return Case(case.patient, labels, tuple((strides * case.spacing).tolist()))
+
+
+def _survival(
+    models: list[ShapeModel], case: Case, size: int, options: dict[str, Any]
+) -> list[float]:
     """The Dice of the worst label, for each form of logits."""
     classes = max(int(case.labels.max()), *(max(model.summary.labels) for model in models), 2) + 1
     masks = torch.stack([case.labels == label for label in range(classes)])
     worst = []
     for form in FORMS:
-        logits = _smooth(masks, case) if form == "Smooth" else (2.0 * masks - 1) * int(form[1:])
+        logits = _smooth(masks, case) if form == "Smooth" else (2.0 * masks - 1) * size
+        if form == "Uneven":  # in a scan, the patient's left organs
+            logits[:, : len(case.labels) // 2] *= 0.7
         for model in models:
             logits = model.refine(logits, spacing=case.spacing, **options)
         pairs = classes * case.labels.flatten().int() + logits.max(0).indices.flatten()

@@ -1,4 +1,4 @@
-"""Small U-Nets trained on echo frames, whose predictions `refine` and `score` are tried on."""
+"""Small U-Nets trained on ten echo frames, whose predictions `refine` and `score` are tried on."""
 
 import numpy as np
 import torch
@@ -13,21 +13,19 @@ from shapeloss.demo.unet import UNet
 FRAMES = 10
 
 
-def labelled_frames(parts: Parts, seed: int, frames: int = FRAMES) -> Cases:
-    """All training frames, or one each of a few patients, whom the seed draws."""
-    if frames == len(parts.training.names):
-        return parts.training
+def labelled_frames(parts: Parts, seed: int) -> Cases:
+    """One frame each of ten patients. The seed draws them, since the choice matters much."""
     rng, patients = np.random.default_rng(seed), np.array(parts.training.patients)
-    chosen = rng.choice(np.unique(patients), frames, replace=False)
+    chosen = rng.choice(np.unique(patients), FRAMES, replace=False)
     return parts.training.select(rng.choice(np.flatnonzero(patients == name)) for name in chosen)
 
 
-def echo_logits(parts: Parts, seed: int, split: str, frames: int = FRAMES) -> Tensor:
+def echo_logits(parts: Parts, seed: int, split: str) -> Tensor:
     """The logits `(N, 4, 64, 64)` of one seed's network on the validation or test frames."""
     torch.manual_seed(seed)
     net = UNet(2, 1, ECHO.classes, (8, 16, 32, 64)).to(memory_format=torch.channels_last)
-    path = CACHE / "anatomy" / f"echo-{frames}_seed-{seed}.pt"
-    labelled = labelled_frames(parts, seed, frames)
+    path = CACHE / "anatomy" / f"echo-{FRAMES}_seed-{seed}.pt"
+    labelled = labelled_frames(parts, seed)
     net.load_state_dict(cached(path, lambda: _train(net, labelled, seed)))
     return predict(net, getattr(parts, split).images)
 

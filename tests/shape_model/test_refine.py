@@ -218,6 +218,71 @@ def test_ignored_voxels_stay_ignored(model_2d, device, dtype):
     assert not corner(refined).any()
 
 
+def test_two_ends_that_may_join_beyond_the_border_both_stay(model_2d, device):
+    labels = kidney_masks(2, [100], device)[:, :, :45]
+    labels[..., -1, :] = False  # labels often miss the last slice
+    labels[..., -6:-1, 2:9] = True
+    assert torch.equal(model_2d.refine(labels), labels)
+    assert not model_2d.refine(F.pad(labels, [0, 0, 0, 5]))[..., 2:9].any()
+
+
+def test_a_structure_that_may_be_absent_is_not_invented(heart_model, device):
+    masks = hearts(2, range(30))
+    masks[:2][masks[:2] == 1] = 2
+    options = {"spacing": SPACING[2], "pose": "moments", "cells": 1000, "progress": False}
+    model = sl.fit_shape_model(masks, structures=[1, 2, 3], modes=1, **options)
+    truth = hearts(2, [100], device)
+    logits = one_hot(truth)
+    logits[:, 2:3][truth == 1] = 4.5
+    assert (heart_model.refine(logits).argmax(1) == 1).any()
+    assert not (model.refine(logits).argmax(1) == 1).any()
+
+
+@pytest.mark.parametrize("certainty", [0.7, 0.2])
+def test_a_deformed_second_organ_stays_though_the_network_is_less_sure_of_it(
+    model_2d, device, certainty
+):
+    pair = kidney_pair(2, 100, device)
+    pair[..., 20:45, 84:] = False
+    logits = logits_of(pair)
+    logits[..., SHAPE[2][1] :] = logits[..., SHAPE[2][1] :].clamp(max=4 * certainty)
+    assert dice(model_2d.refine(logits) > 0, pair) > 0.99
+
+
+@pytest.mark.parametrize("structures", [[1, 2], [(1, 2)]])
+@pytest.mark.parametrize("place", ["inside", "near", "far"])
+def test_the_only_tumour_stays_however_small(device, structures, place):
+    def with_tumour(seed, shift):
+        labels = kidney_masks(2, [seed], max_angle=5, max_shift=1).long()
+        row, column = {"inside": (22, 24), "near": (33, 12), "far": (2, 2)}[place]
+        labels[..., row + shift : row + shift + 2, column : column + 3] = 2
+        return labels
+
+    options = {"spacing": SPACING[2], "pose": "moments", "cells": 600, "progress": False}
+    masks = [with_tumour(seed, 3 * seed) for seed in range(8)]
+    model = sl.fit_shape_model(masks, structures=structures, **options)
+    labels = with_tumour(100, 0).to(device)
+    assert torch.equal(model.refine(one_hot(labels, 15, 3)).argmax(1, True), labels)
+
+
+def test_a_kidney_is_not_joined_to_the_other_for_the_sake_of_its_tumour(device):
+    def scan(seed, tumours):
+        labels = kidney_pair(2, seed, max_angle=5, max_shift=1, scale=0.85).long()
+        labels[..., 20:24, 86:90] = 2
+        return labels if tumours == 1 else torch.cat([labels[..., SHAPE[2][1] :]] * 2, 3)
+
+    options = {"spacing": SPACING[2], "pose": "moments", "cells": 600, "progress": False}
+    masks = [scan(seed, 1 + (seed == 0)) for seed in range(6)]
+    labels = scan(100, 1).to(device)
+    logits = one_hot(labels, 6, 3)
+    logits[..., SHAPE[2][1] :] *= 0.7
+    refined, (report,) = sl.fit_shape_model(masks, structures=[1, 2], **options).refine(
+        logits, report=True
+    )
+    assert report.organs == 2
+    assert torch.equal(refined.argmax(1, True), labels)
+
+
 def test_pure_noise_gets_a_short_report(heart_model, device):
     (report,) = heart_model.refine(torch.randn(1, 4, 90, 90, device=device), report=True)[1]
     assert len(report.notes) == len(set(report.notes)) < 25

@@ -63,6 +63,19 @@ def test_faults_in_one_structure_are_flagged_and_named(heart_model, device, faul
     assert all(report.unusual and reason in str(report) for report in reports)
 
 
+def test_a_model_of_crops_accepts_a_pair_and_counts_when_told(device):
+    masks = kidney_masks(2, range(20))[:, 0]
+    crops = [mask[mask.any(1)][:, mask.any(0)] for mask in masks]
+    model = sl.fit_shape_model(
+        crops, spacing=SPACING[2], pose="moments", cells=1500, progress=False
+    )
+    pair = kidney_pair(2, 101, device)
+    single = painted(pair, False, slice(SHAPE[2][1], None))
+    assert model.score(pair) < 2
+    assert "give instances" in str(model.explain(pair)[0])
+    assert model.score(single, instances=2) > model.score(pair, instances=2) + 2
+
+
 def test_few_clean_cases_pass_the_threshold_in_any_rotation(heart_model, device):
     labels = hearts(2, range(100, 130), device, max_angle=180)
     scores = heart_model.score(torch.cat([labels[:15], labels[15:].flip(2)]))

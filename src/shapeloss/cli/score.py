@@ -45,6 +45,10 @@ def score(
         Option("--output", "-o", "--csv", help="Also write the table, with poses, as CSV."),
     ] = None,
     labels: options.Labels = None,
+    instances: Annotated[
+        int | None,
+        Option(min=1, help="The organs that each file should hold; by default as in the fit."),
+    ] = None,
     check_position: Annotated[
         bool,
         Option(
@@ -65,7 +69,9 @@ def score(
     cases = find_cases(loaded, folder, pattern, segment, spacing)
     if output is not None:
         options.check_output(output, ".csv", [model, *cases.paths.values()])
-    scorer = _Scorer(loaded, chosen or ([1] if segment else None), check_position, torch_device)
+    scorer = _Scorer(
+        loaded, chosen or ([1] if segment else None), instances, check_position, torch_device
+    )
     batch = Batch(cases.paths)
     scored = dict(batch.map("Scoring", lambda name: scorer.measure(cases.read(name))))
     rows: list[Row] = [{"file": name, **row} for name, (row, _) in scored.items()]
@@ -86,11 +92,14 @@ class _Scorer:
         self,
         model: ShapeModel,
         labels: list[int] | None,
+        instances: int | None,
         check_position: bool,
         device: torch.device,
     ) -> None:
         self.model, self.device = model, device
-        self.explain = partial(model.explain, labels=labels, check_position=check_position)
+        self.explain = partial(
+            model.explain, labels=labels, instances=instances, check_position=check_position
+        )
         self.structures = named_structures(model.summary, labels, binary=False)
         self.readout = PoseReadout(model.summary)
 

@@ -99,9 +99,9 @@ def box_margins(inner: Box, outer: Box) -> list[tuple[int, int]]:
     return [(a.start - b.start, b.stop - a.stop) for a, b in zip(inner, outer, strict=True)]
 
 
-def meets_border(box: Box, shape: Sequence[int]) -> bool:
-    """Whether a box reaches a side of an image of `shape`."""
-    return any(part.start == 0 or part.stop == n for part, n in zip(box, shape, strict=True))
+def nears_border(box: Box, shape: Sequence[int]) -> bool:
+    """Whether a box reaches a side of the image, but for the one slice that labels often miss."""
+    return any(part.start <= 1 or part.stop >= n - 1 for part, n in zip(box, shape, strict=True))
 
 
 def box_centre(box: Box, shape: Sequence[int]) -> np.ndarray:

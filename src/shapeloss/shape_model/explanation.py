@@ -28,6 +28,11 @@ if TYPE_CHECKING:
 _NOTABLE = 2.0
 # Extra holes count in full from this share of their structure. A kidney's sinus is smaller.
 _FULL_HOLE = 0.05
+# The surprise of a count that the caller gave: that of one never seen in 45 masks.
+_WRONG_COUNT = 3.0
+# An image under this many times as wide as its organ is a crop. Crops of kidneys reach 1.6, and
+# echo frames start at 2.
+_CROP_WIDTH = 1.8
 # A position counts from this many standard deviations, which 3% of organs reach in 3D.
 _USUAL_SHIFT = 3.0
 
@@ -63,10 +68,17 @@ class ScoreReport:
 
 @torch.no_grad()
 def explain_batch(
-    model: "ShapeModel", mask: Tensor, spacing: Spacing | None, labels: Any, check_position: bool
+    model: "ShapeModel",
+    mask: Tensor,
+    spacing: Spacing | None,
+    labels: Any,
+    check_position: bool,
+    instances: int | None,
 ) -> list[ScoreReport]:
     """`ShapeModel.explain`, for a model on the CPU."""
     require_tensor(mask, "mask")
+    if instances is not None and not (isinstance(instances, int) and instances >= 1):
+        raise ValueError(f"instances must be a whole number from 1 up, but is {instances}.")
     maps = read_label_maps(mask, model.frame.dims, "mask")
     structures = named_structures(model.summary, labels, binary=mask.dtype == torch.bool)
     if structures is None:
@@ -74,7 +86,9 @@ def explain_batch(
     steps = host_spacings(model, spacing, maps.shape)
     with autocast_off(torch.device("cpu")):
         cases = zip(maps, steps, strict=True)
-        return [_explain(model, case, structures, own, check_position) for case, own in cases]
+        return [
+            _explain(model, case, structures, own, check_position, instances) for case, own in cases
+        ]
 
 
 def _explain(
@@ -83,6 +97,7 @@ def _explain(
     structures: Structures,
     spacing: tuple[float, ...],
     check_position: bool,
+    instances: int | None,
 ) -> ScoreReport:
     """The root mean square of the organs' scores, plus the surprise of each wrong count."""
     scene = Scene(model, labels, structures, spacing)
@@ -91,7 +106,7 @@ def _explain(
         return ScoreReport(math.inf, True, 0, 0.0, (f"no voxel has the {missing}",))
     groups, strays = scene.sort()
     groups = groups or [np.arange(len(scene.volumes))]
-    counted = _miscount(model.topology.organs, len(groups), "organ", "")
+    counted = _count_organs(model, groups, instances)
     sizeable = scene.volumes[strays] >= NEGLIGIBLE_SHARE * scene.volumes[groups[0]].sum()
     if sizeable.any():
         pieces = model.topology.pieces[-1]
@@ -116,7 +131,27 @@ def _explain(
     texts = [text for weight, text in sorted(reasons, reverse=True) if weight >= _NOTABLE]
     if unusual and not texts:
         texts = [max(reasons)[1]]
+    if len(groups) > 1 and instances is None and _saw_only_crops(model):
+        texts.append(f"the model cannot know if {len(groups)} organs are right: give instances")
     return ScoreReport(score, unusual, len(groups), min(overlaps), tuple(texts))
+
+
+def _count_organs(model: "ShapeModel", groups: list[np.ndarray], instances: int | None) -> Reasons:
+    if instances is not None:
+        text = f"{plural(len(groups), 'organ')} in place of {instances}"
+        return [(_WRONG_COUNT, text)] * (len(groups) != instances)
+    if _saw_only_crops(model):  # a piece that is no organ still shows in its shape's score
+        return []
+    return _miscount(model.topology.organs, len(groups), "organ", "")
+
+
+def _saw_only_crops(model: "ShapeModel") -> bool:
+    """Whether the fit says nothing of how many organs a whole image has. Format 1 does not."""
+    extents, frame = model.summary.extents, model.frame
+    if extents is None:
+        return True
+    room = (np.median(extents.prod(1)) / frame.volume) ** (1 / frame.dims)
+    return model.instances == 1 and room < _CROP_WIDTH
 
 
 def _judge_shape(

@@ -252,6 +252,7 @@ class ShapeModel(Module):
         *,
         spacing: Spacing | None = None,
         labels: Labels = None,
+        instances: int | None = None,
         check_position: bool = False,
     ) -> Tensor:
         """How unusual each case is, `(B,)`: about 1 if typical, and infinite if empty.
@@ -264,10 +265,14 @@ class ShapeModel(Module):
             mask: Label maps `(B, 1, *S)`, `(B, *S)` or `(*S)`. Floats are rounded.
             spacing: `(D,)` or `(B, D)`.
             labels: As for `refine`. A model without `structures` takes all positive labels.
+            instances: How many organs each case should hold; by default as many as the masks of the
+                fit. A model of crops, or of format 1, does not count organs without it.
             check_position: Whether an organ in an unusual place counts too, as a left kidney on the
                 right does. The images must lie as those of the fit did.
         """
-        reports = self.explain(mask, spacing=spacing, labels=labels, check_position=check_position)
+        reports = self.explain(
+            mask, spacing=spacing, labels=labels, instances=instances, check_position=check_position
+        )
         return torch.tensor([r.score for r in reports], dtype=torch.float32, device=mask.device)
 
     def explain(
@@ -276,10 +281,11 @@ class ShapeModel(Module):
         *,
         spacing: Spacing | None = None,
         labels: Labels = None,
+        instances: int | None = None,
         check_position: bool = False,
     ) -> list[ScoreReport]:
         """Like `score`, but with a verdict and its reasons for each case."""
-        return explain_batch(self.on(_HOST), mask, spacing, labels, check_position)
+        return explain_batch(self.on(_HOST), mask, spacing, labels, check_position, instances)
 
     @torch.no_grad()
     def complete(

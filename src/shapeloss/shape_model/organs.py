@@ -4,7 +4,7 @@ Unlike the masks of a fit, a prediction may break an organ apart, or add blobs t
 is there to say how large an organ is, and what it looks like.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,11 +12,12 @@ import numpy as np
 
 from shapeloss.geometry.components import (
     Box,
+    Pieces,
     bounding_box,
     box_margins,
     find_pieces,
     grow_box,
-    meets_border,
+    nears_border,
     nest_box,
 )
 from shapeloss.shape_model.instances import NEAR, Instance, take_instance
@@ -30,13 +31,17 @@ if TYPE_CHECKING:
 # still has 7%. From the second, it is too much to erase on a guess. From the third, it may be an
 # organ of its own, however close to another: the halves of one would be smaller.
 _SPECK, LARGE, _WHOLE = 0.02, 0.2, 0.67
+# From this volume on, a piece stays even if the network is unsure of it. A network is often less
+# sure of a diseased kidney than of the healthy one.
+LARGE_UNSURE = 0.35
 # A piece that is narrower than this share of an organ is none, whatever it looks like.
 _NARROWEST = 1 / 3
 # An organ of that size is rebuilt worse than usual by up to this Dice, and no mode lies beyond
 # this many standard deviations. A ball in place of a kidney fails the second.
 _WORSE_DICE, _FURTHEST_MODE = 0.1, 3.5
-# The model says nothing of where an organ ends if it rebuilds its own masks worse than this.
-_LEAST_DICE = 0.75
+# The model says nothing of where an organ ends if it rebuilds its own masks worse than this, or
+# one structure worse than the second, as it does a tumour.
+_LEAST_DICE, _LEAST_OWN_DICE = 0.75, 0.5
 
 
 class Scene:
@@ -80,6 +85,9 @@ class Scene:
             if not organs or self._is_another(group, organs, is_sure(group)):
                 organs.append(group)
                 free[group] = False
+        labels = set().union(*self.structures)
+        if len(labels) > 1:
+            free &= ~holds_most_of_a_label(self.pieces, self.labels[self.region], labels)
         return organs, np.flatnonzero(free & bool(organs))
 
     def box(self, group: np.ndarray, margin: float = 0.0) -> Box:
@@ -112,11 +120,11 @@ class Scene:
         return np.stack([self.pieces.count(select_labels(values, s)) for s in self.structures])
 
     def _gather(self, seed: int, unseen: np.ndarray) -> np.ndarray:
-        """A piece, the fragments near it, and the structures that it lacks."""
+        """A piece, the fragments near it, and those structures that it lacks but must have."""
         model, member = self.model, np.arange(len(unseen)) == seed
         for held, usual in zip(self._held, model.topology.pieces, strict=False):
             others = np.flatnonzero(unseen & ~member & (held > 0))
-            if len(self.structures) > 1 and usual.usual and len(others):
+            if len(self.structures) > 1 and usual.regular and usual.usual and len(others):
                 rivals = others[held[others] >= LARGE * held[others].max()]
                 nearest = rivals[self.pieces.gaps(seed, self.spacing)[rivals].argmin()]
                 member[nearest] |= held[member].sum() < LARGE * held[nearest]
@@ -134,16 +142,16 @@ class Scene:
         return np.flatnonzero(member)
 
     def _is_another(self, group: np.ndarray, organs: list[np.ndarray], sure: bool) -> bool:
-        model = self.model
-        expected = len(organs) < model.instances
-        large = self.volumes[group].sum() >= LARGE * min(self.volumes[organs[0]].sum(), 1)
-        if not sure:
-            return large and (expected or self._is_alike(group))
-        if expected or not knows_outline(model) or self._holds_most_of_a_label(group):
+        if len(organs) < self.model.instances or not knows_outline(self.model):
             return True
-        if all(meets_border(self.box(part), self.labels.shape) for part in (group, organs[0])):
-            return True  # they may join beyond it, as the two ends of an aorta's arch do
-        return (large and self._is_complete(group)) or self._is_alike(group)
+        share = self.volumes[group].sum() / min(self.volumes[organs[0]].sum(), 1)
+        if share >= (LARGE if sure else LARGE_UNSURE) and self._is_complete(group):
+            return True
+        if not sure and share < LARGE:
+            return False
+        # Two pieces at the border may join beyond it, as the two ends of an aorta's arch do.
+        boxes = self.box(group), self.box(organs[0])
+        return all(nears_border(box, self.labels.shape) for box in boxes) or self.is_alike(group)
 
     def _is_complete(self, group: np.ndarray) -> bool:
         """Whether some pieces hold every structure that an organ always has."""
@@ -154,11 +162,11 @@ class Scene:
         """Whether a piece near an organ is another one, and no part of it."""
         alone = np.array([piece])
         whole = self.volumes[piece] >= _WHOLE and self._is_complete(alone)
-        if self.volumes[group].sum() < _WHOLE or not (whole or self._is_alike(alone)):
+        if self.volumes[group].sum() < _WHOLE or not (whole or self.is_alike(alone)):
             return False
         return self._oddness(alone) < self._oddness(np.append(group, piece))
 
-    def _is_alike(self, group: np.ndarray) -> bool:
+    def is_alike(self, group: np.ndarray) -> bool:
         """Whether some pieces look like the organ, at whatever size."""
         sizeable = self.volumes[group].sum() >= _NARROWEST**self.model.frame.dims
         return sizeable and self._is_complete(group) and self._oddness(group) < 1
@@ -169,14 +177,18 @@ class Scene:
         shortfall = (found.typical_dice - found.dice).mean().item()
         return max(shortfall / _WORSE_DICE, found.deviations.abs().max().item() / _FURTHEST_MODE)
 
-    def _holds_most_of_a_label(self, group: np.ndarray) -> bool:
-        """As a tumour does that lies apart from its kidney, in a structure of both."""
-        inside = self.labels[self.voxels(group)]
-        found, counts = np.unique(inside, return_counts=True)
-        totals = [(self.labels[self.region] == label).sum() for label in found]
-        return bool((2 * counts > totals).any())
+
+def holds_most_of_a_label(pieces: Pieces, labels: np.ndarray, among: Iterable[int]) -> np.ndarray:
+    """Booleans `(P,)` that mark such pieces, as a tumour that lies apart from its kidney is."""
+    counts = np.stack([pieces.count(labels == label) for label in among])
+    return (2 * counts > counts.sum(1, keepdims=True)).any(0)
 
 
 def knows_outline(model: "ShapeModel") -> bool:
     """Whether the model may call a piece stray: not if its masks were scattered, as veins are."""
-    return bool(np.median(model.summary.held_out_dice) >= _LEAST_DICE)
+    summary = model.summary
+    if summary.structure_dice is not None and summary.volumes is not None:
+        present = summary.volumes > 0
+        if ((summary.structure_dice * present).sum(0) < _LEAST_OWN_DICE * present.sum(0)).any():
+            return False
+    return bool(np.median(summary.held_out_dice) >= _LEAST_DICE)

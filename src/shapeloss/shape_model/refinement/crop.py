@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss.geometry.components import Box, box_centre, meets_border, nest_box
+from shapeloss.geometry.components import Box, box_centre, nears_border, nest_box
 from shapeloss.shape_model.matching import match_shape
 from shapeloss.shape_model.neighbours import reconcile
 from shapeloss.shape_model.organs import knows_outline
 from shapeloss.shape_model.refinement.certainty import Classes, measure_certainty, pool
 from shapeloss.shape_model.refinement.prediction import Prediction, Voxels
+from shapeloss.shape_model.structures import select_labels
 
 if TYPE_CHECKING:
     from shapeloss.shape_model.model import ShapeModel
@@ -65,9 +66,9 @@ class Crop:
         """The indices of a mask of the crop, in the whole image."""
         return tuple(axis + part.start for axis, part in zip(mask.nonzero(), self.box, strict=True))
 
-    def meets_border(self, box: Box) -> bool:
+    def nears_border(self, box: Box) -> bool:
         """Whether a box within the crop reaches the image's border."""
-        return meets_border(nest_box(box, self.box), self.shape)
+        return nears_border(nest_box(box, self.box), self.shape)
 
     @cached_property
     def match(self) -> Tensor | None:
@@ -99,6 +100,7 @@ class Crop:
         depths = torch.stack([(self.match * sign).amin(0) for sign in signs])
         support = (depths / _RAMP).clamp_(-1, 1)
         support *= support.abs()
+        support[self.classes.members[:, self._rightly_absent()].any(1)] = -1
         if strength == math.inf:
             offsets = support * self.certainty.inside - self._pooled()
         else:
@@ -114,6 +116,15 @@ class Crop:
         winners = (self.logits[:, moved] + offsets[:, moved]).argmax(0)
         labels[moved.numpy()] = np.take(self.classes.labels, winners)
         return labels
+
+    def _rightly_absent(self) -> list[int]:
+        """The structures that the organ lacks, as some of the fit did. None is invented."""
+        own, counts = self.labels[self.own], self.model.topology.pieces
+        return [
+            index
+            for index, labels in enumerate(self.classes.structures)
+            if counts[index].frequencies[0] and not select_labels(own, labels).any()
+        ]
 
     def _pooled(self) -> Tensor:
         """For each class, the highest logit among those of the same structures."""

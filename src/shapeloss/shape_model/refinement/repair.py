@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from shapeloss.geometry.components import Pieces, find_holes, find_pieces, grow_box
-from shapeloss.shape_model.organs import LARGE
+from shapeloss.shape_model.organs import LARGE, LARGE_UNSURE, holds_most_of_a_label
 from shapeloss.shape_model.refinement.crop import Crop
 from shapeloss.shape_model.refinement.report import plural
 from shapeloss.shape_model.structures import name_structure, select_labels
@@ -62,6 +62,10 @@ class Repair:
         if len(pieces.sizes) == 0 and count.regular and count.usual:
             self._left.append(f"found no {name_structure(self.structures[index])}")
         main, extra = np.split(np.argsort(-pieces.sizes, kind="stable"), [max(count.usual, 1)])
+        if len(extra) and len(self.structures[index]) > 1:
+            extra = extra[
+                ~holds_most_of_a_label(pieces, self.labels, self.structures[index])[extra]
+            ]
         if len(extra) == 0:
             return
         total, body = pieces.sizes.sum(), pieces.mask(main)
@@ -70,13 +74,15 @@ class Repair:
         small = _smallest(pieces.sizes, _SMALL * total) | (~sure & (pieces.sizes < _SMALL * total))
         strays, kept = extra[small[extra]].tolist(), 0
         for piece in extra[~small[extra]].tolist():
+            if not count.regular:  # a kidney may have two tumours
+                break
             matched = self._is_matched(pieces, piece, index, _TOLERANCE)
-            if not count.regular and (matched or sure[piece]):
-                continue
             sizeable = pieces.sizes[piece] >= _SMALL * total
             if matched and sizeable and self._bridge(body, pieces.mask([piece]), index):
                 continue
-            if sure[piece] and (matched or self._may_be_real(pieces, main, piece)):
+            real = sure[piece] and (matched or self._may_be_real(pieces, main, piece))
+            volume = pieces.sizes[piece] * np.prod(self.crop.spacing) / self.model.frame.volume
+            if real or volume >= LARGE_UNSURE or (sizeable and self._is_parted(pieces, piece)):
                 kept += 1
             else:
                 strays.append(piece)
@@ -91,8 +97,13 @@ class Repair:
     def _may_be_real(self, pieces: Pieces, main: np.ndarray, piece: int) -> bool:
         """Whether the match's word is too little against a piece of which the network is sure."""
         crop = self.crop
-        may_join = crop.meets_border(pieces.box(main)) and crop.meets_border(pieces.box([piece]))
+        may_join = crop.nears_border(pieces.box(main)) and crop.nears_border(pieces.box([piece]))
         return may_join or crop.match is None or pieces.sizes[piece] > LARGE * pieces.sizes.sum()
+
+    def _is_parted(self, pieces: Pieces, piece: int) -> bool:
+        """Whether a piece touches a class outside the model, as where a tumour parts a kidney."""
+        box = grow_box(pieces.box([piece]), 1, self.labels.shape)
+        return self.crop.locked[box][scipy.ndimage.binary_dilation(pieces.mask([piece], box))].any()
 
     def _bridge(self, body: np.ndarray, piece: np.ndarray, index: int) -> bool:
         """Join two pieces by the shortest way, and by what the match holds between them."""
@@ -125,7 +136,10 @@ class Repair:
             return
         free = holes.count(self.crop.locked) == 0
         allowed = ~_mostly(holes, self.crop.sure) | (count.surprise(count.usual + 1) >= _UNHEARD_OF)
-        filled = extra[(small & free)[extra]].tolist()
+        # What is left of another structure by now is no stray piece of it.
+        empty = holes.count(self.labels != 0) == 0
+        allowed &= empty
+        filled = extra[(small & free & empty)[extra]].tolist()
         large = extra[(~small & free)[extra]].tolist()
         matched = [
             hole for hole in large if allowed[hole] and self._is_matched(holes, hole, index, 0)
