@@ -21,6 +21,7 @@ nav:
       - amplified-target-loss.md
       - shape-models.md
       - shape-feature-loss.md
+      - partial-labels.md
       - few-labels.md
       - composing.md
       - frameworks.md
@@ -35,13 +36,16 @@ nav:
       - examples/02_shape_model.md
       - examples/03_shape_loss_3d.md
       - examples/04_few_labels.md
+      - examples/05_partial_labels.md
   - Measurements:
       - results.md
       - anatomy-results.md
+      - partial-results.md
       - speed.md
   - API reference:
       - api/amplified-losses.md
       - api/shape-losses.md
+      - api/partial-labels.md
       - api/composing.md
       - api/shape-models.md
       - api/functional.md

@@ -100,11 +100,6 @@ def shape_loss(task: Task, seed: int, masks: int | None = None, **options: Any) 
     return Plan(_given(task, seed), criterion)
 
 
-@_register(TRAINED)
-def shape_then_self_training(task: Task, seed: int) -> Plan:
-    return self_training(task, seed, "shape-loss")
-
-
 def _trained_on(source: str, task: Task, seed: int, sure: float = 0.0) -> Plan:
     """A completion as dense labels, but for the voxels of which it is less than `sure`."""
     probabilities = completion(task, source, task.parts.training.images, _given(task, seed))

@@ -9,7 +9,7 @@ _COMPLETING = ["walker", "complete", "complete-with-walker"]
 _SCALING = [*(f"shape-loss,masks={n}" for n in (12, 48)), *(f"dense,count={n}" for n in (10, 25))]
 
 ARMS = {
-    "echo-clicks": [*_BOUNDS, *_PEERS, "shape-then-self-training", *_SCALING, *_COMPLETING],
+    "echo-clicks": [*_BOUNDS, *_PEERS, *_SCALING, *_COMPLETING],
     "echo-other-phase": ["partial-loss", "shape-loss"],
     "cine-scribbles": [*_BOUNDS, "self-training"],
     "hippocampus-central": [*_BOUNDS, *_PEERS, *_COMPLETING],
