@@ -43,4 +43,5 @@ def test_each_rank_keeps_its_own_faults_and_coverage(ranks):
     (clean, first), (fault, second) = (rank["faults"] for rank in ranks)
     assert not clean
     assert "label 7" in fault
-    assert first["whole"] == second["absent"] == 1
+    assert first["whole"] == 1
+    assert second["absent"] == pytest.approx(2 / 3)  # the patch with the bad label is not empty
