@@ -9,12 +9,12 @@ from torch import Tensor
 
 from benchmarks.accuracy.tasks import Cases, Task
 from shapeloss import metrics
-from shapeloss._utils.logits import log_odds, structure_classes
+from shapeloss._utils.logits import log_odds
 
 
 def foreground_odds(logits: Tensor) -> Tensor:
     """The log-odds `(N, 1, *S)` of any class but the background."""
-    return log_odds(logits, structure_classes(None, logits))
+    return log_odds(logits, range(1, logits.shape[1]))
 
 
 def score(task: Task, logits: Tensor, cases: Cases) -> dict[str, list]:

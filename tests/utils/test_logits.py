@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shapeloss._utils.logits import log_odds, read_logits, structure_classes
+from shapeloss._utils.logits import log_odds, read_logits
 
 
 @pytest.mark.parametrize(("channels", "classes"), [(2, (1,)), (4, (2,)), (4, (1, 3))])
@@ -9,14 +9,6 @@ def test_log_odds_give_the_summed_probability(device, channels, classes):
     logits = 3 * torch.randn(2, channels, 5, device=device)
     expected = logits.softmax(1)[:, classes].sum(1, keepdim=True)
     torch.testing.assert_close(log_odds(logits, classes).sigmoid(), expected)
-
-
-def test_a_structure_is_the_foreground_unless_named():
-    assert structure_classes(None, torch.zeros(1, 1, 2)) == (1,)
-    assert structure_classes(None, torch.zeros(1, 3, 2)) == (1, 2)
-    for labels in ([], [0], [3]):
-        with pytest.raises(ValueError, match="from 1 to 2"):
-            structure_classes(labels, torch.zeros(1, 3, 2))
 
 
 @pytest.mark.parametrize("logits", [torch.zeros(4, 4), torch.zeros(1, 2, 4, dtype=torch.long)])

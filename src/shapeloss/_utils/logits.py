@@ -42,19 +42,6 @@ def read_structure(labels: Any) -> tuple[int, ...]:
     return tuple(sorted({int(label) for label in values}))
 
 
-def structure_classes(labels: Sequence[int] | None, logits: Tensor) -> tuple[int, ...]:
-    """The classes that make up a structure. `None` stands for the whole foreground."""
-    classes = count_classes(logits)
-    if labels is None:
-        return tuple(range(1, classes))
-    if len(labels) == 0 or min(labels) < 1 or max(labels) >= classes:
-        raise ValueError(
-            f"These logits allow labels from 1 to {classes - 1}, but a structure has "
-            f"{tuple(labels)}. Number it by the network's channels, with 0 for the background."
-        )
-    return tuple(labels)
-
-
 def log_odds(logits: Tensor, classes: Sequence[int]) -> Tensor:
     """The log-odds `(B, 1, *S)` that a voxel belongs to one of `classes`."""
     if logits.shape[1] == 1:
