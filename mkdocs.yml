@@ -17,17 +17,21 @@ watch: [README.md, CHANGELOG.md, examples, src]
 
 nav:
   - Overview: index.md
-  - Guide:
-      - amplified-target-loss.md
+  - Tasks:
+      - dense-labels.md
+      - partial-labels.md
+      - correcting.md
+      - checking.md
+      - composing.md
+      - unlabelled.md
+  - How it works:
       - shape-models.md
       - shape-feature-loss.md
-      - partial-labels.md
-      - few-labels.md
-      - composing.md
-      - frameworks.md
-      - nnunet.md
+      - amplified-target-loss.md
       - conventions.md
   - Tools:
+      - frameworks.md
+      - nnunet.md
       - command-line.md
       - files.md
       - pictures.md
@@ -39,8 +43,8 @@ nav:
       - examples/05_partial_labels.md
   - Measurements:
       - results.md
-      - anatomy-results.md
       - partial-results.md
+      - anatomy-results.md
       - speed.md
   - API reference:
       - api/amplified-losses.md
