@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 
 import benchmarks.accuracy.shape_arms  # noqa: F401 (registers all arms)
-from benchmarks.accuracy.cache import CACHE
 from benchmarks.accuracy.registry import ARMS, get_arm
 from benchmarks.accuracy.runs import RESULTS, run
 from benchmarks.accuracy.scoring import means
 from benchmarks.accuracy.tasks import TASKS, load_task
+from benchmarks.caching import CACHE
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.accuracy.differences import Difference, paired_difference
 from benchmarks.accuracy.runs import RESULTS, Record, read_records
 from benchmarks.accuracy.tasks import TASKS
+from benchmarks.differences import Difference, paired_difference
 from shapeloss._utils.files import write_atomically
 
 HEADING = "## All figures"

@@ -8,10 +8,10 @@ import torch
 from filelock import Timeout
 
 from benchmarks.accuracy.arm import Arm
-from benchmarks.accuracy.cache import lock
 from benchmarks.accuracy.scoring import score
 from benchmarks.accuracy.tasks import Task
 from benchmarks.accuracy.training import arm_logits, clock, run_name, trained
+from benchmarks.caching import lock
 from shapeloss._utils.files import write_atomically
 
 RESULTS = Path(__file__).parents[1] / "results" / "accuracy"

@@ -1,7 +1,7 @@
 """The shape models of a task, each fitted once."""
 
-from benchmarks.accuracy.cache import lock
 from benchmarks.accuracy.tasks import Task
+from benchmarks.caching import lock
 from shapeloss import ShapeModel, fit_shape_model
 
 

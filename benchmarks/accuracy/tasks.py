@@ -1,6 +1,5 @@
 """The tasks and their splits by patient, fixed before any arm was tuned."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.accuracy import datasets
-from benchmarks.accuracy.cache import CACHE, cached
+from benchmarks.caching import CACHE, cached
+from benchmarks.datasets import split
 
 
 class Cases(NamedTuple):
@@ -154,25 +154,6 @@ def load_task(
         device=device,
         cache=cache / name,
     )
-
-
-def split(patients: Sequence[str], sizes: Sequence[int | None]) -> list[list[int]]:
-    """Deal scans into parts of these sizes, where `None` takes all that are left.
-
-    Patients come in the order of their names' hashes. Scans of a patient that overflow a part are
-    dropped, so that nobody is in two parts.
-    """
-    queue = sorted(set(patients), key=lambda name: hashlib.sha256(name.encode()).digest())
-    parts = []
-    for size in sizes:
-        part: list[int] = []
-        while queue and (size is None or len(part) < size):
-            patient = queue.pop(0)
-            part += [index for index, name in enumerate(patients) if name == patient]
-        if size is not None and len(part) < size:
-            raise ValueError(f"{len(patients)} scans are too few for parts of {sizes}.")
-        parts.append(part[:size])
-    return parts
 
 
 def _stacked(scans: Iterable[datasets.Scan]) -> tuple[list[str], Tensor, Tensor]:

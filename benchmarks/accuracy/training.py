@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.accuracy.arm import Arm
-from benchmarks.accuracy.cache import cached
 from benchmarks.accuracy.tasks import Task
+from benchmarks.caching import cached
 from shapeloss.demo.unet import UNet
 
 LEARNING_RATE = 1e-2

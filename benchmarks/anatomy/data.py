@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.accuracy.cache import CACHE, cached, lock
-from benchmarks.accuracy.tasks import split
-from benchmarks.partial.datasets import ECHO
+from benchmarks.caching import CACHE, cached, lock
+from benchmarks.datasets import ECHO, split
 from shapeloss import LabelMap, ShapeModel, fit_shape_model
 from shapeloss.geometry.components import bounding_box, grow_box
 from shapeloss.io import list_masks, read_mask

@@ -12,14 +12,14 @@ from scipy import ndimage, stats
 from torch import Tensor
 
 import benchmarks.accuracy.arms  # noqa: F401 (registers them)
-from benchmarks.accuracy.differences import paired_difference
 from benchmarks.accuracy.registry import get_arm
 from benchmarks.accuracy.tasks import load_task
 from benchmarks.accuracy.training import arm_logits
 from benchmarks.anatomy.data import Case, fitted
 from benchmarks.anatomy.networks import echo_logits, labelled_frames
 from benchmarks.anatomy.tables import table
-from benchmarks.partial.datasets import ECHO
+from benchmarks.datasets import ECHO
+from benchmarks.differences import paired_difference
 from shapeloss import ShapeModel, metrics
 
 SEEDS = (0, 1, 2)

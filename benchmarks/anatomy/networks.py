@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.accuracy.cache import CACHE, cached
 from benchmarks.accuracy.training import LEARNING_RATE, predict
-from benchmarks.partial.datasets import ECHO, Cases, Parts
+from benchmarks.caching import CACHE, cached
+from benchmarks.datasets import ECHO, Cases, Parts
 from shapeloss import DiceCrossEntropyLoss
 from shapeloss.demo.unet import UNet
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.accuracy.cache import CACHE
+from benchmarks.caching import CACHE
 from benchmarks.partial import tuned
 from benchmarks.partial.arms import COMPLETING, TRAINED
 from benchmarks.partial.records import RESULTS, run

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.accuracy.cache import cached
 from benchmarks.augmentation import UNLABELLED
+from benchmarks.caching import cached
+from benchmarks.datasets import Cases
 from benchmarks.partial import peers
-from benchmarks.partial.datasets import Cases
 from benchmarks.partial.tasks import Task
-from benchmarks.partial.training import Plan, build_network, predict, train
+from benchmarks.partial.training import Plan, build_network, train
 from benchmarks.partial.tuned import TUNED
+from benchmarks.training import predict
 from shapeloss import DiceCrossEntropyLoss, PartialLabelLoss
 
 TRAINED: dict[str, Callable[..., Plan]] = {}

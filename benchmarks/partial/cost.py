@@ -9,9 +9,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from benchmarks.accuracy.cache import CACHE
+from benchmarks.caching import CACHE
 from benchmarks.partial.tasks import Task
-from benchmarks.partial.training import build_network, forward
+from benchmarks.partial.training import build_network
+from benchmarks.training import forward
 from shapeloss import PartialLabelLoss
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.accuracy.differences import paired_difference
+from benchmarks.differences import paired_difference
 from benchmarks.partial.arms import TRAINED
-from benchmarks.partial.records import RESULTS, Record, read_records
+from benchmarks.partial.records import RESULTS, read_records
 from benchmarks.partial.tasks import SETUPS
+from benchmarks.records import Record
 
 Scores = dict[int, dict[str, list[float]]]
 """An arm's scores for each patient, by seed and then by metric."""

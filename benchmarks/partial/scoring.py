@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 from torch import Tensor
 
-from benchmarks.partial.datasets import Cases
+from benchmarks.datasets import Cases
 from benchmarks.partial.tasks import Task
 from shapeloss import metrics
 

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.accuracy.cache import lock
-from benchmarks.partial import annotators
-from benchmarks.partial.datasets import (
+from benchmarks.caching import lock
+from benchmarks.datasets import (
     CINE,
     CT_KIDNEYS,
     ECHO,
@@ -22,6 +21,7 @@ from benchmarks.partial.datasets import (
     Dataset,
     Parts,
 )
+from benchmarks.partial import annotators
 from shapeloss import ShapeModel, fit_shape_model
 
 _SAGITTAL, _AXIAL = 0, 2

@@ -12,12 +12,12 @@ from torch import nn
 from benchmarks.accuracy import arms, report, tasks
 from benchmarks.accuracy.__main__ import main
 from benchmarks.accuracy.arm import Arm
-from benchmarks.accuracy.cache import lock
-from benchmarks.accuracy.differences import paired_difference
 from benchmarks.accuracy.registry import get_arm
 from benchmarks.accuracy.runs import evaluate, read_records, run
 from benchmarks.accuracy.scoring import score
 from benchmarks.accuracy.training import batches, train
+from benchmarks.caching import lock
+from benchmarks.differences import paired_difference
 from shapeloss import fit_shape_model
 from shapeloss.synthetic import kidney_shape, oct_volume, ultrasound_image
 

@@ -6,10 +6,10 @@ import torch
 from acorns import acorn, acorns, clicked
 
 from benchmarks.augmentation import UNLABELLED, Augmentation
+from benchmarks.datasets import Dataset, Scan
 from benchmarks.partial import annotators, peers, report, tasks
 from benchmarks.partial.__main__ import main
 from benchmarks.partial.arms import read_arm
-from benchmarks.partial.datasets import Dataset, Scan
 from benchmarks.partial.tuned import ARMS, TUNED
 
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from shapeloss._utils.files import write_atomically
 
-CACHE = Path(__file__).parents[1] / "cache"
+CACHE = Path(__file__).parent / "cache"
 
 
 def cached(path: Path, compute: Callable[[], Any]) -> Any:

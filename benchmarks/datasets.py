@@ -1,5 +1,6 @@
 """Each data set as small scans with cubic voxels, and its split by patient."""
 
+import hashlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,10 +11,8 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from benchmarks.accuracy import datasets as dense
-from benchmarks.accuracy.cache import CACHE, cached
-from benchmarks.accuracy.tasks import split
 from benchmarks.augmentation import UNLABELLED, Augmentation
+from benchmarks.caching import CACHE, cached
 from shapeloss.io import list_masks, read_image, read_mask
 from shapeloss.metrics import largest_component
 
@@ -78,6 +77,25 @@ class Dataset(NamedTuple):
         return Parts(*map(cases.select, split(cases.patients, [*self.sizes, None])))
 
 
+def split(patients: Sequence[str], sizes: Sequence[int | None]) -> list[list[int]]:
+    """Deal scans into parts of these sizes, where `None` takes all that are left.
+
+    Patients come in the order of their names' hashes. Scans of a patient that overflow a part are
+    dropped, so that nobody is in two parts.
+    """
+    queue = sorted(set(patients), key=lambda name: hashlib.sha256(name.encode()).digest())
+    parts = []
+    for size in sizes:
+        part: list[int] = []
+        while queue and (size is None or len(part) < size):
+            patient = queue.pop(0)
+            part += [index for index, name in enumerate(patients) if name == patient]
+        if size is not None and len(part) < size:
+            raise ValueError(f"{len(patients)} scans are too few for parts of {sizes}.")
+        parts.append(part[:size])
+    return parts
+
+
 def echo(data: Path) -> Iterator[Scan]:
     """Cardiac ultrasound (CAMUS) at 64×64: the left ventricle, its wall and the left atrium."""
     for path in list_masks(data / "echo" / "masks"):
@@ -102,9 +120,14 @@ def cine(data: Path) -> Iterator[Scan]:
 
 def hippocampi(data: Path) -> Iterator[Scan]:
     """MRI (Medical Segmentation Decathlon) at 4/3 mm, with the hippocampus as one structure."""
-    for number, (patient, image, labels) in enumerate(dense.hippocampi(data)):
+    for index, path in enumerate(list_masks(data / "hippocampus" / "labelsTr")):
+        number = int(path.name.removesuffix(".nii.gz").rpartition("_")[2])
+        patient = f"hippocampus-{(number + 1) // 2}"  # 2k - 1 and 2k are one person's two sides
+        image = read_image(data / "hippocampus" / "imagesTr" / path.name)[0]
+        image = _centred((image - image.mean()) / image.std(), (32, 52, 40))
+        labels = _centred(read_mask(path)[0], image.shape)
         view = _View((24, 40, 32), np.full(3, 4 / 3), _middle(labels))
-        yield Scan(patient, f"{patient}_{number}", view.image(image), view.labels(labels > 0))
+        yield Scan(patient, f"{patient}_{index}", view.image(image), view.labels(labels > 0))
 
 
 def mri_kidneys(data: Path) -> Iterator[Scan]:
@@ -175,6 +198,12 @@ class _View(NamedTuple):
         return ndimage.affine_transform(
             smooth, self.step, self._corner, self.shape, order=1, mode=mode
         )
+
+
+def _centred(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    padded = np.pad(array, [(length, length) for length in shape])
+    starts = (np.array(padded.shape) - shape) // 2
+    return padded[tuple(map(slice, starts, starts + shape))].copy()
 
 
 def _middle(array: np.ndarray) -> np.ndarray:
