@@ -1,59 +1,55 @@
-"""Scores for each case, always of the whole foreground."""
+"""Scores with one value for each patient, since a patient's scans are not independent."""
 
 import math
 from collections.abc import Sequence
-from itertools import groupby
 
 import numpy as np
 from torch import Tensor
 
-from benchmarks.accuracy.tasks import Cases, Task
+from benchmarks.accuracy.simulated import OCT_SPACING
+from benchmarks.datasets import Cases
 from shapeloss import metrics
-from shapeloss._utils.logits import log_odds
+
+Scores = dict[str, list[float]]
 
 
-def foreground_odds(logits: Tensor) -> Tensor:
-    """The log-odds `(N, 1, *S)` of any class but the background."""
-    return log_odds(logits, range(1, logits.shape[1]))
+def score_structures(logits: Tensor, cases: Cases, spacing: Sequence[float]) -> Scores:
+    """The structures' mean Dice and HD95, the same of their largest pieces, and each one's Dice."""
+    rows, structures = [], range(1, logits.shape[1])
+    for labels, truth in zip(
+        logits.max(1).indices.numpy(), cases.labels[:, 0].numpy(), strict=True
+    ):
+        each = np.array([_compare(labels == k, truth == k, spacing) for k in structures])
+        row = dict(zip(("dice", "hd95", "largest dice", "largest hd95"), each.mean(0), strict=True))
+        rows.append(row | {f"dice {k}": each[k - 1, 0] for k in structures if len(structures) > 1})
+    return _by_patient(rows, cases.patients)
 
 
-def score(task: Task, logits: Tensor, cases: Cases) -> dict[str, list]:
-    """One list for each metric, and one of `"patients"`. Dice is in percent."""
-    odds, truths = foreground_odds(logits)[:, 0].cpu(), cases.labels[:, 0].numpy() > 0
-    rows = []
-    if spacing := task.dataset.volume_spacing:
-        for patient, group in groupby(range(len(odds)), key=cases.patients.__getitem__):
-            slices = list(group)
-            mask = metrics.otsu_mask(odds[slices].sigmoid())
-            rows.append({"patients": patient} | _by_region(mask, truths[slices], spacing))
-    else:
-        for patient, mask, truth in zip(cases.patients, odds.numpy() > 0, truths, strict=True):
-            rows.append({"patients": patient} | _by_surface(mask, truth, task.spacing))
-    return {name: [row[name] for row in rows] for name in rows[0]}
+def score_regions(logits: Tensor, cases: Cases) -> Scores:
+    """As the amplified-target paper does: one Otsu threshold for each eye, and Dice by region."""
+    rows, patients = [], list(dict.fromkeys(cases.patients))
+    for patient in patients:
+        slices = np.array(cases.patients) == patient
+        mask = metrics.otsu_mask(logits[slices].softmax(1)[:, 1])
+        regions = metrics.etdrs_regions(mask.shape, spacing=OCT_SPACING)
+        dice = metrics.regional_dice(mask, cases.labels[slices, 0], regions)
+        rows.append({region: 100 * value for region, value in dice.items()})
+    return _by_patient(rows, patients)
 
 
-def means(scores: dict[str, list]) -> dict[str, float]:
-    """Each metric's mean over the cases."""
-    return {
-        name: round(float(np.mean(row)), 2) for name, row in scores.items() if name != "patients"
-    }
-
-
-def _by_surface(mask: np.ndarray, truth: np.ndarray, spacing: Sequence[float]) -> dict[str, float]:
-    distances = metrics.surface_distances(mask, truth, spacing=spacing)
+def _compare(mask: np.ndarray, truth: np.ndarray, spacing: Sequence[float]) -> list[float]:
     # An empty prediction is as far off as the image allows; leaving it out would reward it.
     diagonal = math.hypot(*np.multiply(mask.shape, spacing))
-    return {
-        "dice": round(100 * metrics.dice(mask, truth), 2),
-        "hd95": round(min(distances.hd95, diagonal), 2),
-        "surface": round(min(distances.mean, diagonal), 3),
-        "strays": metrics.stray_components(mask, truth),
-    }
+
+    def measure(mask: np.ndarray) -> list[float]:
+        hd95 = metrics.hd95(mask, truth, spacing=spacing)
+        return [100 * metrics.dice(mask, truth), min(hd95, diagonal)]
+
+    whole, largest = measure(mask), metrics.largest_component(mask)
+    return whole + (whole if (largest == mask).all() else measure(largest))
 
 
-def _by_region(mask: np.ndarray, truth: np.ndarray, spacing: Sequence[float]) -> dict[str, float]:
-    regions = metrics.etdrs_regions(truth.shape, spacing=spacing)
-    dice = metrics.regional_dice(mask, truth, regions)
-    return {
-        name: round(100 * value, 2) for name, value in ({"dice": dice.pop("full")} | dice).items()
-    }
+def _by_patient(rows: list[dict[str, float]], patients: list[str]) -> Scores:
+    _, owners = np.unique(patients, return_inverse=True)
+    sums = {name: np.bincount(owners, [row[name] for row in rows]) for name in rows[0]}
+    return {name: (total / np.bincount(owners)).round(2).tolist() for name, total in sums.items()}

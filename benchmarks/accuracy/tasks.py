@@ -1,165 +1,98 @@
-"""The tasks and their splits by patient, fixed before any arm was tuned."""
+"""The tasks: a data set, how many of its scans are labelled, and the size of the network."""
 
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from benchmarks.accuracy import datasets
-from benchmarks.caching import CACHE, cached
-from benchmarks.datasets import split
-
-
-class Cases(NamedTuple):
-    """Scans: float32 `images` and uint8 `labels`, both `(N, 1, *S)`, and whose each scan is."""
-
-    patients: list[str]
-    images: Tensor
-    labels: Tensor
-
-    def select(self, indices: Sequence[int]) -> "Cases":
-        rows = list(indices)
-        return Cases([self.patients[row] for row in rows], self.images[rows], self.labels[rows])
+from benchmarks.accuracy.simulated import RETINAS, ULTRASOUND_KIDNEYS
+from benchmarks.caching import CACHE, lock
+from benchmarks.datasets import ECHO, HIPPOCAMPI, MRI_KIDNEYS, Cases, Dataset, Parts, split
+from benchmarks.training import WIDTHS
+from shapeloss import ShapeModel, fit_shape_model
 
 
-@dataclass(frozen=True)
-class Dataset:
-    """What the tasks on one data set share, the held-out patients included."""
+class Setup(NamedTuple):
+    """What defines a task.
 
-    scans: Callable[[Path], Iterable[datasets.Scan]]
-    description: str
-    spacing: tuple[float, ...]
-    test: int
-    validation: int
-    flips: tuple[int, ...]
-    steps: int
-    batch_size: int = 2
-    classes: int = 2
-    scans_per_organ: int = 1
-    widths: tuple[int, ...] = (8, 16, 32, 64)
-    volume_spacing: tuple[float, ...] | None = None  # given if a patient's slices form a volume
+    Attributes:
+        labelled: Each seed draws this many patients, and one scan of each. `None` takes every scan
+            that is not held out.
+        second_test: Takes the test patients from those that lend their masks. The data set's own
+            were seen when the weights of `ShapeLoss` were chosen.
+    """
+
+    dataset: Dataset
+    labelled: int | None = None
+    second_test: bool = False
+    widths: tuple[int, ...] = WIDTHS
 
 
-HIPPOCAMPUS = Dataset(
-    datasets.hippocampi,
-    "Real MRI (Medical Segmentation Decathlon), scored as the whole hippocampus; lengths in mm.",
-    spacing=(1.0, 1.0, 1.0),
-    test=44,
-    validation=24,
-    flips=(0,),
-    steps=450,
-    classes=3,
-)
-KIDNEYS = Dataset(
-    datasets.kidneys,
-    "Real masks (KiTS19) in simulated 3D ultrasound, two scans of each kidney; lengths in mm.",
-    spacing=datasets.KIDNEY_SPACING,
-    test=80,
-    validation=40,
-    flips=(0, 1),
-    steps=700,
-    scans_per_organ=2,
-)
-HEADS = Dataset(
-    datasets.fetal_heads,
-    "Real 2D ultrasound (HC18) at 68 × 100; lengths in pixels.",
-    spacing=(1.0, 1.0),
-    test=150,
-    validation=80,
-    flips=(0, 1),
-    steps=700,
-    batch_size=4,
-    widths=(8, 16, 32, 64, 64),
-)
-RETINAS = Dataset(
-    datasets.retinas,
-    "Simulated OCT with central disruptions; one Otsu threshold for each volume.",
-    spacing=datasets.OCT_SPACING[1:],
-    test=40 * datasets.OCT_GRID[0],
-    validation=20 * datasets.OCT_GRID[0],
-    flips=(1,),
-    steps=700,
-    batch_size=4,
-    volume_spacing=datasets.OCT_SPACING,
-)
-
-# The data set, then how many scans are labelled (None: all that are left) and unlabelled.
-TASKS: dict[str, tuple[Dataset, int | None, int]] = {
-    "hippocampus-8": (HIPPOCAMPUS, 8, 60),
-    "hippocampus-all": (HIPPOCAMPUS, None, 0),
-    "kidney-10": (KIDNEYS, 10, 120),
-    "kidney-200": (KIDNEYS, 200, 0),
-    "heads-20": (HEADS, 20, 200),
-    "oct": (RETINAS, None, 0),
+SETUPS = {
+    "echo-10": Setup(ECHO, 10),
+    "echo-400": Setup(ECHO),
+    "hippocampus-8": Setup(HIPPOCAMPI, 8, second_test=True),
+    "mri-kidney-20": Setup(MRI_KIDNEYS),
+    "kidney-10": Setup(ULTRASOUND_KIDNEYS, 10, second_test=True),
+    "echo-10-large": Setup(ECHO._replace(steps=1200), 10, widths=(16, 32, 64, 128)),
+    "oct": Setup(RETINAS),
 }
 
 
 @dataclass(frozen=True)
 class Task:
-    """One task's data. No patient is in two of its five parts.
-
-    Attributes:
-        unlabelled: Images `(N, 1, *S)` whose labels are withheld.
-        other_masks: Booleans `(N, *S)` whose images are withheld, one for each organ.
-        steps: The length of a training.
-        cache: A folder for whatever is worth keeping about this task.
-    """
+    """A setup, with the folders that hold its data and whatever is worth keeping."""
 
     name: str
-    dataset: Dataset
-    labelled: Cases
-    unlabelled: Tensor
-    other_masks: Tensor
-    validation: Cases
-    test: Cases
-    steps: int
-    device: str
-    cache: Path
+    data: Path
+    cache: Path = CACHE
+    device: str = "cpu"
+
+    @property
+    def setup(self) -> Setup:
+        return SETUPS[self.name]
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.setup.dataset
 
     @property
     def spacing(self) -> tuple[float, ...]:
-        return self.dataset.spacing
+        return (self.dataset.spacing,) * (self.parts.test.labels.ndim - 2)
 
-    @property
-    def labelled_masks(self) -> Tensor:
-        """The labelled scans' whole foreground, as booleans `(N, *S)`."""
-        return self.labelled.labels[:, 0] > 0
+    @cached_property
+    def parts(self) -> Parts:
+        parts = self.dataset.load(self.data, self.cache)
+        if not self.setup.second_test:
+            return parts
+        rows = split(parts.masks.patients, [self.dataset.sizes[0], None])
+        test, masks = map(parts.masks.select, rows)
+        return parts._replace(test=test, masks=masks)
 
+    def labelled(self, seed: int) -> Cases:
+        """The scans to train on. With few labels, the choice matters more than the loss does."""
+        training, count = self.parts.training, self.setup.labelled
+        if count is None:
+            pairs = list(zip(training, self.parts.masks, strict=True))
+            return Cases(*(a + b for a, b in pairs[:2]), *map(torch.cat, pairs[2:]))
+        rng, patients = np.random.default_rng(seed), np.array(training.patients)
+        chosen = rng.choice(np.unique(patients), count, replace=False)
+        return training.select(rng.choice(np.flatnonzero(patients == name)) for name in chosen)
 
-def load_task(
-    name: str, data: str | Path, *, length: float = 1, device: str = "cpu", cache: Path = CACHE
-) -> Task:
-    """Prepare a task from the folder `data`, or fetch it from the cache.
-
-    `length` multiplies the number of training steps.
-    """
-    dataset, labelled, unlabelled = TASKS[name]
-    path = cache / f"{dataset.scans.__name__}.pt"
-    scans = Cases(*cached(path, lambda: _stacked(dataset.scans(Path(data)))))
-    sizes = [dataset.test, dataset.validation, labelled, unlabelled, None]
-    test, validation, training, images, masks = map(scans.select, split(scans.patients, sizes))
-    return Task(
-        name,
-        dataset,
-        labelled=training,
-        unlabelled=images.images,
-        other_masks=masks.labels[:: dataset.scans_per_organ, 0] > 0,
-        validation=validation,
-        test=test,
-        steps=max(round(dataset.steps * length), 1),
-        device=device,
-        cache=cache / name,
-    )
-
-
-def _stacked(scans: Iterable[datasets.Scan]) -> tuple[list[str], Tensor, Tensor]:
-    patients, images, labels = zip(*scans, strict=True)
-    return (
-        list(patients),
-        torch.as_tensor(np.stack(images)[:, None], dtype=torch.float32),
-        torch.as_tensor(np.stack(labels)[:, None], dtype=torch.uint8),
-    )
+    def shape_model(self, seed: int, pose: str = "stn") -> ShapeModel:
+        """One model of all structures, fitted on the labelled scans' own masks."""
+        masks = f"{self.setup.labelled}_seed-{seed}" if self.setup.labelled else "all"
+        path = self.cache / "accuracy" / f"{self.dataset.scans.__name__}_{masks}_{pose}.safetensors"
+        with lock(path):
+            if not path.exists():
+                fit_shape_model(
+                    self.labelled(seed).labels[:, 0],
+                    structures=range(1, self.dataset.classes),
+                    spacing=self.spacing,
+                    pose=pose,
+                    progress=False,
+                ).save(path)
+        return ShapeModel.load(path)

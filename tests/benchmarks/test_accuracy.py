@@ -1,7 +1,5 @@
 import json
 import math
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,100 +9,105 @@ from torch import nn
 
 from benchmarks.accuracy import arms, report, tasks
 from benchmarks.accuracy.__main__ import main
-from benchmarks.accuracy.arm import Arm
-from benchmarks.accuracy.registry import get_arm
-from benchmarks.accuracy.runs import evaluate, read_records, run
-from benchmarks.accuracy.scoring import score
-from benchmarks.accuracy.training import batches, train
+from benchmarks.accuracy.records import read_records, run
+from benchmarks.accuracy.scoring import score_structures
+from benchmarks.accuracy.training import trained
 from benchmarks.caching import lock
+from benchmarks.datasets import Dataset, Scan, split
 from benchmarks.differences import paired_difference
 from shapeloss import fit_shape_model
 from shapeloss.synthetic import kidney_shape, oct_volume, ultrasound_image
 
 
 def phantoms(data):
-    for seed in range(24):
+    for seed in range(28):
         mask = kidney_shape(seed, shape=(20, 16), spacing=(8, 8)).mask
-        yield f"patient-{seed // 2}", ultrasound_image(mask, seed=seed), mask
+        yield Scan(f"patient-{seed // 2}", str(seed), ultrasound_image(mask, seed=seed), mask)
 
 
 def eyes(data):
-    for seed in range(5):
-        eye = oct_volume(seed, shape=(3, 32, 32))
-        yield from zip([f"eye-{seed}"] * 3, eye.image, eye.mask, strict=True)
+    for seed in range(6):
+        eye = oct_volume(seed, shape=(17, 32, 32))
+        for image, mask in zip(eye.image, eye.mask, strict=True):
+            yield Scan(f"eye-{seed}", f"eye-{seed}", image, mask)
 
 
 @pytest.fixture(autouse=True)
 def _small_tasks(monkeypatch):
-    small = {"test": 6, "validation": 6, "flips": (0, 1), "steps": 3, "widths": (4, 8)}
-    organs = tasks.Dataset(phantoms, "Phantoms.", (8.0, 8.0), **small)
-    retinas = tasks.Dataset(eyes, "Eyes.", (0.02, 0.2), volume_spacing=(2, 0.02, 0.2), **small)
-    monkeypatch.setitem(tasks.TASKS, "kidney-10", (organs, 4, 4))
-    monkeypatch.setitem(tasks.TASKS, "oct", (retinas, None, 0))
+    organs = Dataset(phantoms, (4, 2, 12), 8.0, steps=3)
+    retinas = Dataset(eyes, (34, 34, 17), 1.0, steps=3)
+    monkeypatch.setitem(tasks.SETUPS, "kidney-10", tasks.Setup(organs, 4, True, (4, 8)))
+    monkeypatch.setitem(tasks.SETUPS, "echo-400", tasks.Setup(organs, widths=(4, 8)))
+    monkeypatch.setitem(tasks.SETUPS, "oct", tasks.Setup(retinas, widths=(4, 8)))
 
 
 @pytest.fixture
 def task(tmp_path, device):
-    return tasks.load_task("kidney-10", tmp_path, cache=tmp_path, device=str(device))
+    return tasks.Task("kidney-10", tmp_path, tmp_path, str(device))
 
 
 def test_no_patient_is_in_two_parts():
     patients = [f"patient-{number}" for number in np.random.default_rng(0).integers(40, size=100)]
-    parts = tasks.split(patients, [21, 10, 0, 7, None])
+    parts = split(patients, [21, 10, 0, 7, None])
     people = [{patients[index] for index in part} for part in parts]
     assert [len(part) for part in parts[:4]] == [21, 10, 0, 7]
     assert sum(map(len, people)) == len(set.union(*people)) == len(set(patients))
-    assert tasks.split(patients, [21, 10, None])[:2] == parts[:2]
+    assert split(patients, [21, 10, None])[:2] == parts[:2]
     with pytest.raises(ValueError, match="too few"):
-        tasks.split(patients, [101])
+        split(patients, [101])
 
 
-def test_images_and_labels_flip_together(task):
-    labels = task.labelled.labels
-    stream = batches(task, [labels * 2, labels], np.random.default_rng(0))
-    drawn = [next(stream) for _ in range(10)]
-    assert all(torch.equal(doubled, 2 * plain) for doubled, plain in drawn)
-    assert len(torch.cat([plain for _, plain in drawn]).unique(dim=0)) > len(labels)
+def test_training_never_sees_a_held_out_patient(task):
+    everything = tasks.Task("echo-400", task.data, task.cache)
+    for case, scans in ((task, 4), (everything, 22)):
+        labelled, held_out = (
+            case.labelled(0),
+            case.parts.test.patients + case.parts.validation.patients,
+        )
+        assert len(labelled.images) == len(labelled.labels) == len(set(labelled.names)) == scans
+        assert not set(labelled.patients) & set(held_out)
+    assert not set(task.parts.test.patients) & set(everything.parts.test.patients)
+    assert not set(task.parts.test.patients) & set(task.parts.masks.patients)
+    assert task.labelled(0).names == task.labelled(0).names != task.labelled(1).names
 
 
-def test_an_arm_that_draws_random_numbers_stays_paired(task):
-    def wrap(net, task):
-        net.unused_head = nn.Linear(3, 3)
-        net.register_forward_hook(lambda module, inputs, output: output + 0 * torch.rand(()))
-        return net
+def test_an_arm_that_draws_random_numbers_stays_paired(task, monkeypatch):
+    def restless(task, seed):
+        nn.Linear(3, 3)
+        plain = arms.plan(task, "dice-ce", seed).criterion
+        return arms.Plan(lambda *pair: plain(*pair) + 0 * torch.rand(()))
 
-    plain, restless = train(task, Arm(), 1).net, train(task, Arm(wrap=wrap), 1).net
-    assert torch.allclose(plain.head.weight, restless.head.weight, atol=1e-3)
-    assert not torch.allclose(plain.head.weight, train(task, Arm(), 2).net.head.weight, atol=1e-2)
+    monkeypatch.setitem(arms.RECIPES, "restless", restless)
+    runs = ("dice-ce", 1), ("restless", 1), ("dice-ce", 2)
+    plain, paired, other = (trained(task, *run).net.head.weight for run in runs)
+    assert torch.allclose(plain, paired, atol=1e-3)
+    assert not torch.allclose(plain, other, atol=1e-2)
 
 
-def test_other_splits_and_corrections_reuse_the_weights(task, monkeypatch):
-    first = evaluate(task, get_arm("dice-ce"), 0)
-    monkeypatch.delattr("benchmarks.accuracy.training.train")
-    second = evaluate(task, get_arm("largest-component"), 0, "test")
-    assert second["training_seconds"] == first["training_seconds"]
-    assert second["scores"]["patients"] == task.test.patients
+def test_the_test_patients_reuse_the_weights(task, tmp_path, monkeypatch):
+    first = run(task, "dice-ce", 0, "validation", tmp_path)
+    monkeypatch.delattr("benchmarks.accuracy.training.optimize")
+    second = run(task, "dice-ce", 0, "test", tmp_path)
+    assert second["seconds"] == first["seconds"]
+    assert (len(first["scores"]["dice"]), len(second["scores"]["dice"])) == (1, 2)
 
 
 def test_a_run_is_left_to_the_process_that_has_it(task, tmp_path):
-    with lock(task.cache / "test_dice-ce_3-steps_seed-0.json"):
-        assert run(task, get_arm("dice-ce"), 0, "test", tmp_path) is None
-    assert [run(task, get_arm("dice-ce"), 0, "test", tmp_path)] == read_records("test", tmp_path)
+    with lock(task.cache / "accuracy" / "locks" / "test_kidney-10_dice-ce_0"):
+        assert run(task, "dice-ce", 0, "test", tmp_path) is None
+    assert [run(task, "dice-ce", 0, "test", tmp_path)] == read_records(task.name, "test", tmp_path)
 
 
-def test_perfect_and_empty_predictions(task):
-    truth = task.validation.labels * 2.0 - 1
-    perfect, empty = (score(task, logits, task.validation) for logits in (truth, truth - 5))
-    assert (set(perfect["dice"]), set(perfect["hd95"]), set(empty["dice"])) == ({100}, {0}, {0})
-    assert empty["hd95"][0] == pytest.approx(math.hypot(160, 128), abs=0.01)
-
-
-def test_corrections_mend_a_bias_and_a_stray_voxel(task):
-    truth = task.validation.labels > 0
-    logits = truth + 2.3
-    logits[..., 0, 0] = 5
-    corrected = arms.tuned_threshold(task, logits, then=arms.keep_largest)(logits)
-    assert torch.equal(corrected > 0, truth)
+def test_each_structure_is_scored_by_itself(task):
+    truth = torch.zeros(2, 1, 20, 16, dtype=torch.long)
+    truth[..., 2:5, 2:5], truth[..., 10:12, 2:5] = 1, 2
+    labels = truth * (truth == 1)
+    labels[0, 0, 18, 10:12] = 1  # a stray piece, in one of the patient's two scans
+    cases = task.parts.test.select([0, 1])._replace(labels=truth)
+    scores = score_structures(torch.zeros(2, 3, 20, 16).scatter(1, labels, 1), cases, (8, 8))
+    assert (scores["dice 1"], scores["dice 2"], scores["dice"]) == ([95], [0], [47.5])
+    assert scores["largest dice"] == [50]
+    assert scores["hd95"] > scores["largest hd95"] == [round(math.hypot(160, 128) / 2, 2)]
 
 
 @pytest.mark.parametrize(("seed_spread", "patient_spread"), [(1, 0.2), (0.1, 2), (0, 0)])
@@ -123,52 +126,33 @@ def test_without_luck_of_the_seed_the_interval_is_students():
     assert p == pytest.approx(2 / 2**10)
 
 
-def test_a_table_pairs_seeds_and_weighs_patients_equally():
-    def record(arm, baseline, seed, dice):
-        scores = {"patients": ["a", "a", "b"], "dice": dice}
-        fixed = {"task": "kidney-10", "steps": 3, "training_seconds": 2, "masks_seen": 7}
-        return fixed | {"arm": arm, "baseline": baseline, "seed": seed, "scores": scores}
-
-    records = [record("new", "old", 0, [52, 52, 74]), record("old", None, 0, [50, 50, 70])]
-    (experiment,) = report.experiments([*records, record("old", None, 1, [0, 0, 0])]).values()
-    assert report.table(experiment).endswith("| `new` | `old` | 63.00 (+3.00) | 0.5 | 1 | 2 | 7 |")
+def test_a_table_pairs_the_seeds():
+    runs = ("new", 0, [52, 74]), ("dice-ce", 0, [50, 70]), ("dice-ce", 1, [0, 0])
+    records = [{"arm": a, "seed": s, "seconds": 2, "scores": {"dice": d}} for a, s, d in runs]
+    assert report.table(records).endswith("| 2 | 2 | 30.00 |\n| new | 1 | 2 | 63.00 (+3.00) |")
 
 
 @pytest.mark.parametrize(
     ("name", "chosen"),
     [
-        ("kidney-10", ["dice-ce", "hausdorff", "boundary,weight=0.5", "self-training"]),
-        ("kidney-10", ["dice-ce", "threshold-and-largest", "self-training,warm_start=true"]),
-        ("oct", ["ce", "mse", "amplified-ce", "amplified-mse-paper"]),
+        ("kidney-10", ["dice-ce", "more-ce", "boundary,weight=0.5", "hausdorff,weight=0.1"]),
+        ("echo-400", ["dice-ce", "shape", "two-heads,band=1", "paper"]),
+        ("oct", ["ce", "mse", "amplified-ce", "amplified-mse"]),
     ],
 )
-def test_the_command_resumes_and_reports(name, chosen, tmp_path, device, capsys):
+def test_the_command_resumes_and_reports(name, chosen, tmp_path, device, capsys, monkeypatch):
+    def quick_fit(masks, **options):
+        return fit_shape_model(masks, cells=400, stn_steps=2, **options)
+
+    monkeypatch.setattr(tasks, "fit_shape_model", quick_fit)
     folders = [f"--{option}={tmp_path}" for option in ("data", "cache", "results")]
-    command = [*folders, f"--device={device}", "--tasks", name, "--seeds", "0", "1"]
+    command = [*folders, f"--device={device}", "--tasks", name, "--seeds", "0"]
     main([*command, "--arms", chosen[0]])
-    path = tmp_path / "validation" / name / f"{chosen[0]}_3-steps_seed-0.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"torch": "kept"}))
+    path = tmp_path / "validation" / f"{name}.jsonl"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": 777}) + "\n")
     main([*command, "--arms", *chosen])
-    assert "kept" in path.read_text()
 
-    report.main([f"--results={tmp_path}", f"--plot={tmp_path / 'gains.png'}"])
+    report.main([f"--results={tmp_path}", "--split=validation"])
     printed = capsys.readouterr().out
-    assert all(f"| `{arm}` |" in printed for arm in chosen)
-    assert (tmp_path / "gains.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_manual_shows_the_committed_records(monkeypatch):
-    monkeypatch.undo()  # the real tasks, and their descriptions
-    page = (Path(__file__).parents[2] / "docs" / "results.md").read_text(encoding="utf-8")
-    assert page.partition(report.HEADING)[2].strip() == report.markdown(read_records("test"))
-
-
-@pytest.mark.parametrize(
-    "name", ["shape", "shape-two-heads", "aligned-modes", "refine", "screened-and-prior"]
-)
-def test_the_shape_arms_run(task, name, monkeypatch):
-    quick = partial(fit_shape_model, cells=400, stn_steps=2)
-    monkeypatch.setattr("benchmarks.accuracy.shape_models.fit_shape_model", quick)
-    record = evaluate(task, get_arm(name), 0)
-    assert record["masks_seen"] == 4
-    assert np.isfinite(record["scores"]["dice"]).all()
+    assert f"| {chosen[0]} | 1 | 777 |" in printed
+    assert all(f"| {arm} | 1 |" in printed for arm in chosen)

@@ -1,39 +1,23 @@
-"""Each data set as scans on one grid. A scan is the tuple (patient, image, labels)."""
+"""A data set like each paper's, whose images are simulated."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
-from skimage.measure import block_reduce
 
-from shapeloss.io import list_masks, read_image, read_mask
+from benchmarks.augmentation import Augmentation
+from benchmarks.datasets import Dataset, Scan
+from shapeloss.io import list_masks, read_mask
 from shapeloss.synthetic import oct_volume, ultrasound_image
 from shapeloss.synthetic.kidney import random_rotation, voxel_centres
 
-Scan = tuple[str, np.ndarray, np.ndarray]
-
-HIPPOCAMPUS_GRID = (32, 52, 40)
 KIDNEY_GRID, KIDNEY_SPACING = (40, 32, 32), (4.0, 4.0, 4.0)
 OCT_GRID, OCT_SPACING = (17, 64, 96), (6 / 17, 0.01, 0.0625)
 
 
-def hippocampi(data: Path) -> Iterator[Scan]:
-    """Real MRI at 1 mm, cropped or padded about the image's centre."""
-    for path in list_masks(data / "hippocampus" / "labelsTr"):
-        number = int(path.name.removesuffix(".nii.gz").rpartition("_")[2])
-        image = _standardized(read_image(data / "hippocampus" / "imagesTr" / path.name)[0])
-        labels = read_mask(path)[0]
-        # Numbers 2k - 1 and 2k are one person's two sides.
-        yield (
-            f"hippocampus-{(number + 1) // 2}",
-            _centred(image, HIPPOCAMPUS_GRID),
-            _centred(labels, HIPPOCAMPUS_GRID),
-        )
-
-
-def kidneys(data: Path) -> Iterator[Scan]:
+def ultrasound_kidneys(data: Path) -> Iterator[Scan]:
     """Real masks in simulated ultrasound: two scans of each kidney, in two poses.
 
     A kidney with a tumour is used, tumour included, if that is under a tenth of its volume.
@@ -51,7 +35,7 @@ def kidneys(data: Path) -> Iterator[Scan]:
             masks = [_posed(occupancy, steps, rng) for _ in range(2)]
             if any(mask is None for mask in masks):
                 continue
-            for mask in masks:
+            for pose, mask in enumerate(masks):
                 image = ultrasound_image(
                     mask,
                     spacing=KIDNEY_SPACING,
@@ -59,15 +43,8 @@ def kidneys(data: Path) -> Iterator[Scan]:
                     shadows=5,
                     look_alikes=10,
                 )
-                yield path.name.rpartition("_")[0], _standardized(image), mask
-
-
-def fetal_heads(data: Path) -> Iterator[Scan]:
-    """Real 2D ultrasound, at half the stored resolution."""
-    for path in list_masks(data / "fetal_heads" / "masks"):
-        image = block_reduce(read_image(data / "fetal_heads" / "images" / path.name)[0], 2, np.mean)
-        mask = block_reduce(read_mask(path)[0], 2, np.mean) >= 0.5
-        yield f"head-{path.stem.partition('_')[0]}", _standardized(image), mask
+                patient = path.name.rpartition("_")[0]
+                yield Scan(patient, f"{path.name}_{pose}", _standardized(image), mask)
 
 
 def retinas(data: Path) -> Iterator[Scan]:
@@ -75,17 +52,25 @@ def retinas(data: Path) -> Iterator[Scan]:
     for seed in range(90):
         eye = oct_volume(seed, shape=OCT_GRID)
         for image, mask in zip(_standardized(eye.image), eye.mask, strict=True):
-            yield f"eye-{seed}", image, mask
+            yield Scan(f"eye-{seed}", f"eye-{seed}", image, mask)
+
+
+ULTRASOUND_KIDNEYS = Dataset(
+    ultrasound_kidneys, (80, 40, 80), KIDNEY_SPACING[0], augmentation=Augmentation((0, 1), 15)
+)
+RETINAS = Dataset(
+    retinas,
+    (40 * OCT_GRID[0], 20 * OCT_GRID[0], 30 * OCT_GRID[0]),
+    1.0,
+    "pixels",
+    augmentation=Augmentation((1,), 10),
+    steps=700,
+    batch_size=4,
+)
 
 
 def _standardized(image: np.ndarray) -> np.ndarray:
     return (image - image.mean()) / image.std()
-
-
-def _centred(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    padded = np.pad(array, [(length, length) for length in shape])
-    starts = (np.array(padded.shape) - shape) // 2
-    return padded[tuple(map(slice, starts, starts + shape))].copy()
 
 
 def _posed(
