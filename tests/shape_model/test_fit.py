@@ -9,6 +9,7 @@ import torch
 from phantoms import SHAPE, SPACING, dice, distances, fit_kidneys, kidney, kidney_masks, turn
 
 import shapeloss as sl
+from shapeloss.shape_model.fit import stn_training
 from shapeloss.shape_model.fit.pca import PrincipalComponents
 from shapeloss.shape_model.fit.registration import register_to
 from shapeloss.shape_model.frame import Frame
@@ -89,6 +90,17 @@ def test_the_callers_mode_does_not_reach_the_fit(context):
         model = fit(pose="stn", stn_steps=4)
     assert_same(model, fit(pose="stn", stn_steps=4))
     assert not any(buffer.is_inference() for buffer in model.buffers())
+
+
+@pytest.mark.parametrize("rate", [3.0, 1e30])
+def test_a_diverged_network_leaves_the_pose_to_the_moments(monkeypatch, rate):
+    monkeypatch.setattr(stn_training, "_LEARNING_RATE", rate)
+    masks = kidney_masks(2, range(6))
+    model = fit(pose="stn", stn_steps=4)
+    radii = (masks.sum((1, 2, 3)) * np.prod(SPACING[2]) / np.pi).sqrt().float()
+    scales = model.encode(distances(masks)).pose.scale
+    torch.testing.assert_close(scales * model.frame.radius, radii, rtol=0.03, atol=0)
+    assert rebuilt_dice(model, masks).min() > 0.97
 
 
 def test_a_fit_on_a_device_comes_back_on_the_cpu(device):

@@ -19,7 +19,8 @@ from shapeloss.shape_model.pose_network import PoseNetwork
 
 # With these, 800 steps take seconds on a CPU, and longer runs do not steady the pose further.
 _BATCH = 16
-_LEARNING_RATE = 1e-2
+# At three times this rate, the training diverged on hippocampi.
+_LEARNING_RATE = 3e-3
 # Standard deviations, at their widest, of the poses that the network learns to undo.
 _TRANSLATION, _ROTATION, _LOG_SCALE = 0.15, 0.25, 0.08
 
@@ -27,13 +28,14 @@ _TRANSLATION, _ROTATION, _LOG_SCALE = 0.15, 0.25, 0.08
 def train_transformer(
     transformer: SpatialTransformer, registered: Tensor, steps: int, seed: int, progress: bool
 ) -> None:
-    """Give `transformer` a frozen network that undoes random poses of the `registered` maps."""
-    frame, reference = transformer.frame, transformer.reference
-    generator = torch.Generator().manual_seed(seed)
-    network = PoseNetwork(frame.coarse_grid.shape, generator).to(reference)
+    """Give `transformer` a frozen network that undoes random poses of the `registered` maps.
+
+    A network that has not learnt this is silenced, which leaves the pose to the moments.
+    """
+    frame, generator = transformer.frame, torch.Generator().manual_seed(seed)
+    network = PoseNetwork(frame.coarse_grid.shape, generator).to(transformer.reference)
     transformer.network = network
     optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
-    unmoved = rotated_by(torch.eye(frame.dims).to(reference).expand(_BATCH, -1, -1))
     for step in tqdm(range(steps), "Training the STN", leave=False, disable=not progress):
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(
             10 * (step + 1) / steps, 1 - step / steps
@@ -43,16 +45,33 @@ def train_transformer(
         seen = _damage(clean, frame, generator)
         pose = start.compose(transformer.correction(seen, frame.step, start))
 
-        pose_loss = pose_difference(pose, unmoved, frame.radius).square().mean()
         aligned = frame.align(clean, frame.step, pose, frame.coarse_grid)
         wanted = frame.coarsen(clean).clamp(-frame.truncation, frame.truncation)
         map_loss = F.mse_loss(aligned, wanted) / frame.radius**2
         optimizer.zero_grad()
-        (pose_loss + map_loss).backward()
+        (_pose_error(pose, frame) + map_loss).backward()
         # Damaged maps give the odd large gradient, which would undo what the rest taught.
         torch.nn.utils.clip_grad_norm_(network.parameters(), 0.05)
         optimizer.step()
     network.freeze()
+    if not _improves_poses(transformer, registered, generator):
+        for weight in network.buffers():
+            weight.zero_()
+
+
+def _improves_poses(
+    transformer: SpatialTransformer, registered: Tensor, generator: torch.Generator
+) -> bool:
+    frame, maps = transformer.frame, _blend(registered, generator)
+    start = _random_poses(frame, generator, maps)
+    pose = start.compose(transformer.correction(maps, frame.step, start))
+    return bool(_pose_error(pose, frame) < _pose_error(start, frame))
+
+
+def _pose_error(pose: Pose, frame: Frame) -> Tensor:
+    """The mean squared departure from the identity."""
+    unmoved = rotated_by(torch.diag_embed(torch.ones_like(pose.translation)))
+    return pose_difference(pose, unmoved, frame.radius).square().mean()
 
 
 def _blend(registered: Tensor, generator: torch.Generator) -> Tensor:
