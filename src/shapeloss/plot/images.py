@@ -35,7 +35,7 @@ _ZOOM = 3
 def weight_map(
     image: Image, weights: Image, *, spacing: Sequence[float] | None = None, ax: Axes | None = None
 ) -> Axes:
-    """A weight map as a tint on an image, with its profile above (paper A, fig. 1).
+    """A weight map as a tint on an image, with its profile above (Orlando et al., fig. 1).
 
     Args:
         image: `(H, W)`.
