@@ -48,7 +48,7 @@ def demo(
     ),
     steps: Annotated[int, Option(min=1, metavar="N", help="Training steps per network.")] = STEPS,
 ) -> None:
-    """Train a small U-Net with and without the shape loss, on simulated ultrasound."""
+    """Train a small U-Net on simulated clicks, with and without a shape model."""
     options.check_output(output, ".png")
     write_atomically(output, render_picture(run_demo(steps)))
     print(f"\nSaved the picture as {printable(str(output))}")

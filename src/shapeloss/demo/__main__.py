@@ -6,7 +6,7 @@ from shapeloss.demo.experiment import STEPS, run_demo
 
 parser = argparse.ArgumentParser(
     prog="python -m shapeloss.demo",
-    description="Train a small U-Net with and without the shape loss, on simulated ultrasound.",
+    description="Train a small U-Net on simulated clicks, with and without a shape model.",
 )
 parser.add_argument(
     "--steps", type=int, default=STEPS, metavar="N", help=f"training steps per network ({STEPS})"
