@@ -118,11 +118,16 @@ def test_clicks_side_by_side_are_two_organs_though_one_is_as_long(model_2d):
     assert ndimage.label(inside[0])[1] == 2
 
 
-def test_one_click_in_a_large_volume_is_too_little(model_3d):
-    labels = torch.full((1, 90, 90, 90), -100)
-    labels[0, 15, 20, 70] = 1
-    with pytest.warns(UserWarning, match="too few labels"):
-        model_3d.complete(labels)
+@pytest.mark.filterwarnings("ignore:.*rough guess")
+@pytest.mark.parametrize("clicks", [1, 2])
+def test_clicks_in_a_large_volume_give_a_whole_organ(model_3d, clicks):
+    mask = F.pad(kidney_masks(3, [100]), [50, 0, 0, 50, 10, 40])
+    labels, middle = torch.full_like(mask, -100, dtype=torch.long), mask.nonzero().median(0).values
+    for step in range(clicks):
+        labels[(0, 0, *(middle[2:] + 2 * step))] = 1
+    found = model_3d.complete(labels)[:, 1] > 0.5
+    assert 0.75 < found.sum() / mask.sum() < 1.3
+    assert dice(found, mask) > 0.6
 
 
 def test_a_missing_second_organ_is_reported(model_2d):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _OTHER_FRAMING, _OTHER_AXES = 0.1, 0.01
 # Fits that start apart, for each usual pose and framing. The best few count.
 _STARTS = 8
+# Asked for one slice, half of all people draw the organ's middle, to within this many radii.
+_MIDDLE_ERROR = 0.1
 _OPPOSITE = dict(zip("RLAPSI", "LRPAIS", strict=True))
 
 
@@ -28,6 +30,7 @@ class Hypotheses(NamedTuple):
         rotation: The mean, `(H, D, D)`.
         centre: The mean of translation, rotation vector and log scale, `(H, 4 or 7)`.
         spread: Their standard deviations.
+        hinges: The axes of the rotation vector, as columns, `(H, 1 or 3, 1 or 3)`.
         log_weight: `(H,)`.
         usual: Whether the organ lies as in the images of the fit, `(H,)`.
     """
@@ -35,6 +38,7 @@ class Hypotheses(NamedTuple):
     rotation: Tensor
     centre: Tensor
     spread: Tensor
+    hinges: Tensor
     log_weight: Tensor
     usual: Tensor
 
@@ -57,17 +61,34 @@ def list_hypotheses(model: "ShapeModel", extent: np.ndarray, to_array: np.ndarra
             others = _signed_permutations(dims)[1:]
             rare = _OTHER_AXES / len(others)
             ways += [(other @ rotation, anywhere, extent / 2, rare, False) for other in others]
-        angles = _angle_spreads(
+        angles, hinges = _angle_spreads(
             to_array @ model.summary.rotations @ rotation.T, pose.rotation_spread
         )
         for matrix, middle, spread, share, usual in ways:
             centre = [*middle, *0 * angles, math.log(pose.scale)]
-            rows.append(
-                (matrix, centre, [*spread, *angles, pose.scale_spread], math.log(share), usual)
-            )
+            spreads = [*spread, *angles, pose.scale_spread]
+            rows.append((matrix, centre, spreads, hinges, math.log(share), usual))
     *numbers, usuals = (torch.as_tensor(np.array(column)) for column in zip(*rows, strict=True))
-    rotations, centres, spreads, log_weights = (column.float() for column in numbers)
-    return Hypotheses(rotations, centres, spreads, log_weights, usuals)
+    return Hypotheses._make([*(column.float() for column in numbers), usuals])
+
+
+def favour_middle(priors: Hypotheses, marks: Tensor, radius: float) -> Hypotheses:
+    """If the `marks` `(M, D)` lie in one plane, let half of the starts take it for the middle.
+
+    An outline hardly shows where along the organ it was cut. To the other half, the plane may lie
+    anywhere in the organ's two radii.
+    """
+    dims, error = marks.shape[1], _MIDDLE_ERROR * radius
+    low, high = marks.aminmax(dim=0)
+    chosen = priors.usual & (torch.arange(len(priors.usual)) // 2 % 2 == 0)
+    told = chosen[:, None] & (high - low < error)
+    centre, spread = priors.centre.clone(), priors.spread.clone()
+    miss, total = (low + high) / 2 - centre[:, :dims], spread[:, :dims].square() + error**2
+    log_density = -(miss.square() / total + (2 * math.pi * total).log()) / 2
+    log_weight = priors.log_weight + (told * (log_density + math.log(2 * radius))).sum(1)
+    centre[:, :dims] += told * miss * (1 - error**2 / total)
+    spread[:, :dims] *= torch.where(told, error / total.sqrt(), 1)
+    return priors._replace(centre=centre, spread=spread, log_weight=log_weight)
 
 
 def match_axes(fitted: str | None, given: str | None, dims: int) -> np.ndarray:
@@ -92,13 +113,13 @@ def match_axes(fitted: str | None, given: str | None, dims: int) -> np.ndarray:
     return matrix.astype(float)
 
 
-def _angle_spreads(departures: np.ndarray, spread: float) -> np.ndarray:
-    """Share a usual pose's `spread` out among the axes: a kidney spins more than it tilts."""
+def _angle_spreads(departures: np.ndarray, spread: float) -> tuple[np.ndarray, np.ndarray]:
+    """Share a usual pose's `spread` out among its own axes: a kidney spins more than it tilts."""
     vectors = rotation_vector(torch.as_tensor(departures[np.linalg.det(departures) > 0])).numpy()
     near = vectors[np.linalg.norm(vectors, axis=1) < 3 * spread]
-    # As if one more organ had departed equally about every axis.
-    squares = np.square(near).sum(0) + spread**2 / near.shape[1]
-    return spread * np.sqrt(squares / squares.sum())
+    squares, hinges = np.linalg.eigh(near.T @ near)
+    squares += spread**2 / len(squares)  # as if one more organ had departed equally about each
+    return spread * np.sqrt(squares / squares.sum()), hinges
 
 
 def _signed_permutations(dims: int) -> list[np.ndarray]:

@@ -35,6 +35,11 @@ class Observations(NamedTuple):
     weights: Tensor
     on_outline: Tensor
 
+    @property
+    def marks(self) -> Tensor:
+        """The points that lie in any structure."""
+        return self.points[self.inside.amax(1) > 0]
+
     def join(self, other: "Observations") -> "Observations":
         """The points of both."""
         return Observations(*map(torch.cat, zip(self, other, strict=True)))

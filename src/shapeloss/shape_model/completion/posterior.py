@@ -30,8 +30,6 @@ _FIRST_STEPS, _LAST_STEPS, _USUAL_KEPT, _OTHERS_KEPT = 4, 6, 20, 4
 _CONVINCING = 0.7
 # In standard deviations of the prior. The linear model holds no further.
 _LONGEST_STEP = 2.5
-# Neighbouring points err alike, so the evidence overstates the lead of the best hypothesis.
-_TEMPERATURE = 2.0
 # The modes stretch an organ by up to this, beyond what its scale does.
 _LONGEST_SHAPE = 1.2
 
@@ -156,7 +154,7 @@ class ShapeSpace:
         root = torch.linalg.solve_triangular(lower, identity, upper=False).mT.float()
         pull = ((weights * sign * wrong)[:, None] @ slopes)[:, 0] - now.mean
         step = (root @ (root.mT @ pull[..., None]))[..., 0].renorm(2, 0, _LONGEST_STEP)
-        evidence = now.priors.log_weight - (misfit + surprise) / _TEMPERATURE
+        evidence = now.priors.log_weight - misfit - surprise
         return Posterior(now.priors, now.mean + step, root, evidence)
 
     def _log_odds(self, now: Posterior, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -176,6 +174,7 @@ class ShapeSpace:
 
         generators = skew(torch.eye(count_angles(dims)))
         by_rotation = torch.einsum("hcmi,aij,hmj->hcma", normals, generators, arms)
+        by_rotation = by_rotation @ now.priors.hinges[:, None]
         by_scale = (normals * arms[:, None]).sum(3) - distance
         by_pose = torch.cat([normals, by_rotation, by_scale[..., None]], 3)
         modes = sample_points(self.modes.flatten(0, 1)[None], step, aligned.reshape(1, -1, dims))
@@ -188,5 +187,6 @@ class ShapeSpace:
 def _decode(priors: Hypotheses, unknowns: Tensor) -> tuple[Pose, Tensor]:
     dims, size = priors.rotation.shape[1], priors.centre.shape[1]
     parameters = priors.centre + priors.spread * unknowns[:, :size]
-    rotation = rotation_matrix(parameters[:, dims:-1]) @ priors.rotation
+    turn = (priors.hinges @ parameters[:, dims:-1, None])[..., 0]
+    rotation = rotation_matrix(turn) @ priors.rotation
     return Pose(rotation, parameters[:, :dims], parameters[:, -1].exp()), unknowns[:, size:]

@@ -44,6 +44,18 @@ def render(
     return distance, deviation
 
 
+def keep_volume(inside: Tensor) -> Tensor:
+    """Shift the odds of each structure `(C, *S)` until its likeliest voxels fill its mean volume.
+
+    Shapes that may lie here or there share only their core, so a cut at one half is too small: by
+    a tenth from one slice, and by most of the organ from one click.
+    """
+    rows = inside.flatten(1)
+    ranks = (rows.shape[1] - rows.sum(1)).long().clamp(min=1).tolist()
+    levels = torch.stack([row.kthvalue(rank).values for row, rank in zip(rows, ranks, strict=True)])
+    return (rows.logit() - levels.clamp(0.05, 0.5).logit()[:, None]).sigmoid().view_as(inside)
+
+
 def _bend(
     mean: Tensor, grid: Grid, labels: Observations, centre: Tensor, voxel: float, radius: float
 ) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ from shapeloss.geometry.components import (
     nest_box,
 )
 from shapeloss.geometry.sampling import Grid
-from shapeloss.shape_model.completion.hypotheses import Hypotheses
+from shapeloss.shape_model.completion.hypotheses import Hypotheses, favour_middle
 from shapeloss.shape_model.completion.observations import (
     UNKNOWN,
     Observations,
@@ -26,7 +26,7 @@ from shapeloss.shape_model.completion.observations import (
 )
 from shapeloss.shape_model.completion.organs import group_pieces
 from shapeloss.shape_model.completion.posterior import Posterior, ShapeSpace
-from shapeloss.shape_model.completion.rendering import render
+from shapeloss.shape_model.completion.rendering import keep_volume, render
 from shapeloss.shape_model.neighbours import reconcile
 from shapeloss.shape_model.structures import Structures, select_labels
 
@@ -34,7 +34,7 @@ from shapeloss.shape_model.structures import Structures, select_labels
 _REACH = 0.75
 # An opinion is heard where the labels leave at least this probability of the other answer.
 _LEAST_DOUBT = 0.01
-# Below this share of the expected volume, the likeliest labels are a fragment of the organ.
+# The shapes that fit should have at least this share of their volume in common.
 _LEAST_PLACED = 0.6
 
 
@@ -74,6 +74,7 @@ class Scene:
             yield self._place(observe_labels(own, self.structures, *self._geometry(box)), priors)
 
     def _place(self, seen: Observations, priors: Hypotheses) -> tuple[Box, Tensor]:
+        priors = favour_middle(priors, seen.marks, self.space.frame.radius)
         posterior = self.space.infer(priors, seen)
         box, inside = self._draw(posterior, seen)
         if self.opinion is not None:
@@ -92,17 +93,17 @@ class Scene:
         organ = inside.amax(0)
         if (organ > 0.5).sum() < _LEAST_PLACED * organ.sum():
             self._warn(
-                "has too few labels to place the organ, so its likeliest labels show only a part. "
-                "Add a slice, extreme points or more clicks."
+                "has too few labels to place the organ, so the result is a rough guess. Add a "
+                "slice, extreme points or more clicks."
             )
-        return box, inside
+        return box, keep_volume(inside)
 
     def _draw(self, posterior: Posterior, seen: Observations) -> tuple[Box, Tensor]:
         """Render in the box that holds the organ's labels, and nearly every shape that fits."""
         pose, margin = posterior.draw()[0], self.space.frame.truncation
         bodies = pose.scale[:, None, None] * self.space.body @ pose.rotation.mT
         bodies = (bodies + pose.translation[:, None]).flatten(0, 1)
-        low, high = torch.cat([bodies, seen.points[seen.inside.amax(1) > 0]]).aminmax(dim=0)
+        low, high = torch.cat([bodies, seen.marks]).aminmax(dim=0)
         ends = torch.stack([low - margin, high + margin]) / self.spacing + self._middle
         box = grow_box(tuple(map(slice, *ends.floor().int().tolist())), 2, self.labels.shape)
 
