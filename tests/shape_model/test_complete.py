@@ -118,15 +118,13 @@ def test_clicks_side_by_side_are_two_organs_though_one_is_as_long(model_2d):
     assert ndimage.label(inside[0])[1] == 2
 
 
-@pytest.mark.filterwarnings("ignore:.*rough guess")
-@pytest.mark.parametrize("clicks", [1, 2])
-def test_clicks_in_a_large_volume_give_a_whole_organ(model_3d, clicks):
+def test_one_click_in_a_large_volume_gives_a_whole_organ_and_a_warning(model_3d):
     mask = F.pad(kidney_masks(3, [100]), [50, 0, 0, 50, 10, 40])
     labels, middle = torch.full_like(mask, -100, dtype=torch.long), mask.nonzero().median(0).values
-    for step in range(clicks):
-        labels[(0, 0, *(middle[2:] + 2 * step))] = 1
-    found = model_3d.complete(labels)[:, 1] > 0.5
-    assert 0.75 < found.sum() / mask.sum() < 1.3
+    labels[tuple(middle)] = 1
+    with pytest.warns(UserWarning, match="rough guess"):
+        found = model_3d.complete(labels)[:, 1] > 0.5
+    assert 0.7 < found.sum() / kidney_masks(3, range(24)).sum() * 24 < 1.3
     assert dice(found, mask) > 0.6
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shapeloss.geometry.rotation import rotation_vector
+from shapeloss.shape_model.completion.observations import Observations
 
 if TYPE_CHECKING:
     from shapeloss.shape_model.model import ShapeModel
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 _OTHER_FRAMING, _OTHER_AXES = 0.1, 0.01
 # Fits that start apart, for each usual pose and framing. The best few count.
 _STARTS = 8
-# Asked for one slice, half of all people draw the organ's middle, to within this many radii.
-_MIDDLE_ERROR = 0.1
+# How far from an organ's middle, in radii, lie the centre of some clicks and a slice aimed at it.
+_CLICK_ERROR, _SLICE_ERROR = 0.5, 0.1
 _OPPOSITE = dict(zip("RLAPSI", "LRPAIS", strict=True))
 
 
@@ -72,22 +73,27 @@ def list_hypotheses(model: "ShapeModel", extent: np.ndarray, to_array: np.ndarra
     return Hypotheses._make([*(column.float() for column in numbers), usuals])
 
 
-def favour_middle(priors: Hypotheses, marks: Tensor, radius: float) -> Hypotheses:
-    """If the `marks` `(M, D)` lie in one plane, let half of the starts take it for the middle.
+def centre_on(priors: Hypotheses, seen: Observations, middles: Tensor, radius: float) -> Hypotheses:
+    """Take the marks' centre for a measurement of their structures' `middles` `(C, D)`.
 
-    An outline hardly shows where along the organ it was cut. To the other half, the plane may lie
-    anywhere in the organ's two radii.
+    Clicks say little else, and a fit to them alone would wander. An outline says much, but hardly
+    where along the organ it was cut: half of the starts take a single slice for the middle one.
     """
-    dims, error = marks.shape[1], _MIDDLE_ERROR * radius
-    low, high = marks.aminmax(dim=0)
-    chosen = priors.usual & (torch.arange(len(priors.usual)) // 2 % 2 == 0)
-    told = chosen[:, None] & (high - low < error)
+    marks, dims = seen.marks, middles.shape[1]
+    error, told = _CLICK_ERROR * radius, torch.tensor([[True]])
+    if seen.on_outline.any():
+        error = _SLICE_ERROR * radius
+        chosen = priors.usual & (torch.arange(len(priors.usual)) // 2 % 2 == 0)
+        told = chosen[:, None] & (marks.amax(0) - marks.amin(0) < error)
+    middle = seen.inside.sum(0) @ middles / seen.inside.sum()
     centre, spread = priors.centre.clone(), priors.spread.clone()
-    miss, total = (low + high) / 2 - centre[:, :dims], spread[:, :dims].square() + error**2
-    log_density = -(miss.square() / total + (2 * math.pi * total).log()) / 2
-    log_weight = priors.log_weight + (told * (log_density + math.log(2 * radius))).sum(1)
+    miss = marks.mean(0) - priors.rotation @ middle - centre[:, :dims]
+    total = spread[:, :dims].square() + error**2
+    # Against marks that may lie anywhere in the organ's two radii.
+    log_odds = math.log(2 * radius) - (miss.square() / total + (2 * math.pi * total).log()) / 2
     centre[:, :dims] += told * miss * (1 - error**2 / total)
     spread[:, :dims] *= torch.where(told, error / total.sqrt(), 1)
+    log_weight = priors.log_weight + (told * log_odds).sum(1)
     return priors._replace(centre=centre, spread=spread, log_weight=log_weight)
 
 

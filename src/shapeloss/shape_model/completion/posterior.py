@@ -75,6 +75,7 @@ class ShapeSpace:
 
     Attributes:
         body: The cells inside the mean shape, as points `(N, D)`.
+        middles: The centroid of each of its structures, `(C, D)`.
         stretch: How many times as long the longest plausible organ is.
     """
 
@@ -87,8 +88,9 @@ class ShapeSpace:
         modes = basis.modes.flatten(1) * basis.deviations[:, None]
         self.modes = modes.float().view(-1, *basis.shape)
         middle = (torch.tensor(self.frame.shape) - 1) / 2
-        inside = mean.amin(0) <= mean.min().clamp(min=0)
-        self.body = (inside.nonzero() - middle) * self.frame.step
+        parts = [((part <= part.min().clamp(min=0)).nonzero() - middle) for part in mean]
+        self.body = torch.cat(parts) * self.frame.step
+        self.middles = torch.stack([part.mean(0) for part in parts]) * self.frame.step
         self.stretch = _LONGEST_SHAPE * model.limits.largest_scale
 
     def maps(self, coefficients: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from shapeloss.geometry.components import (
     nest_box,
 )
 from shapeloss.geometry.sampling import Grid
-from shapeloss.shape_model.completion.hypotheses import Hypotheses, favour_middle
+from shapeloss.shape_model.completion.hypotheses import Hypotheses, centre_on
 from shapeloss.shape_model.completion.observations import (
     UNKNOWN,
     Observations,
@@ -74,7 +74,7 @@ class Scene:
             yield self._place(observe_labels(own, self.structures, *self._geometry(box)), priors)
 
     def _place(self, seen: Observations, priors: Hypotheses) -> tuple[Box, Tensor]:
-        priors = favour_middle(priors, seen.marks, self.space.frame.radius)
+        priors = centre_on(priors, seen, self.space.middles, self.space.frame.radius)
         posterior = self.space.infer(priors, seen)
         box, inside = self._draw(posterior, seen)
         if self.opinion is not None:
