@@ -20,7 +20,8 @@ _WRONG = "#f0382b"
 def render_picture(demo: Demo) -> bytes:
     """A PNG with a row for each network: what it learned from, then what it predicts."""
     figure = Figure((13, 6.1), layout="constrained")
-    left, right = figure.subfigures(1, 2, width_ratios=[2.2, len(_PERCENTILES)], wspace=0.02)
+    grid = figure.add_gridspec(1, 2, width_ratios=[2.2, len(_PERCENTILES)], wspace=0.02)
+    left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     left.suptitle("One U-Net, trained in three ways", color=INK, weight="bold")
     right.suptitle("Its predictions on unseen, simulated ultrasound", color=INK, weight="bold")
     _draw_training(left.subplots(len(demo.outcomes), 2, width_ratios=[1.2, 1]), demo)
