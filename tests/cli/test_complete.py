@@ -96,15 +96,42 @@ def test_the_size_of_a_label_makes_no_difference(shapeloss, egg_model, egg):
     assert np.array_equal(read_mask("out/large.nii")[0], table[read_mask("out/small.nii")[0]])
 
 
-def test_a_slicer_segment_needs_room_to_grow(shapeloss, egg):
+def test_a_cropped_slicer_file_grows_and_stays_in_place(shapeloss, egg):
     for seed in range(4):
         write_mask(f"masks/{seed}.nii", egg(seed), spacing=(2, 2, 3))
     shapeloss("fit", "masks", "-o", "egg.safetensors", "--pose", "moments")
-    drawn = np.uint8(egg(50) > 0) * np.isin(np.arange(22), [8, 12])
+    truth = np.uint8(egg(50) > 0)
+    write_mask("truth.nii", truth, spacing=(2, 2, 3))
+    drawn = central_slice(truth)
+    box = find_objects(drawn)[0]
+    corner, offset = (
+        np.array([part.start for part in box]),
+        "Segmentation_ReferenceImageExtentOffset",
+    )
     header = {"space": "RAS", "space directions": np.diag([2, 2, 3]), "Segment0_Name": "egg"}
-    nrrd.write("whole.seg.nrrd", drawn, header)
-    nrrd.write("cropped.seg.nrrd", drawn[find_objects(drawn)[0]], header)
-    command = ("complete", "egg.safetensors", "-o", "out", "--segment", "egg")
-    assert "no room to grow" in shapeloss(*command, "cropped.seg.nrrd", fails=True)
-    shapeloss(*command, "whole.seg.nrrd")
-    assert dice(nrrd.read("out/whole.seg.nrrd")[0] == 1, egg(50) > 0) > 0.85
+    header |= {"space origin": corner * (2, 2, 3), offset: " ".join(map(str, corner))}
+    nrrd.write("cropped.seg.nrrd", drawn[box], header)
+    shapeloss("complete", "egg.safetensors", "cropped.seg.nrrd", "-o", "out", "--segment", "egg")
+
+    whole, scan = sitk.ReadImage("out/cropped.seg.nrrd"), sitk.ReadImage("truth.nii")
+    found = sitk.GetArrayFromImage(
+        sitk.Resample(whole, scan, interpolator=sitk.sitkNearestNeighbor)
+    ).T
+    assert np.array_equal(central_slice(found), drawn)
+    assert dice(found == 1, truth == 1) > 0.8
+    start = scan.TransformPhysicalPointToIndex(whole.GetOrigin())
+    assert whole.GetMetaData(offset).split() == list(map(str, start))
+
+
+def test_a_model_that_lacks_its_axes_must_be_told_them(shapeloss, egg_model, egg):
+    fitted = ShapeModel.load(egg_model)
+    ShapeModel(fitted.transformer, fitted.basis, replace(fitted.summary, axes=None)).save(
+        "m.safetensors"
+    )
+    write_mask("a.nii", central_slice(egg(50)), spacing=(2, 2, 3))
+    command = ("complete", "m.safetensors", "a.nii", "-o", "told.nii")
+    assert "--model-axes" in shapeloss(*command, fails=True)
+    assert "must be" in shapeloss(*command, "--model-axes", "XYZ", fails=True)
+    shapeloss(*command, "--model-axes", "RAS")
+    shapeloss("complete", egg_model, "a.nii", "-o", "known.nii")
+    assert np.array_equal(read_mask("told.nii")[0], read_mask("known.nii")[0])

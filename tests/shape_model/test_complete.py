@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import warnings
 
 import numpy as np
 import pytest
@@ -128,9 +129,37 @@ def test_one_click_in_a_large_volume_gives_a_whole_organ_and_a_warning(model_3d)
     assert dice(found, mask) > 0.6
 
 
-def test_a_missing_second_organ_is_reported(model_2d):
-    with pytest.warns(UserWarning, match="1 of the usual 2 organs"):
-        knowing(model_2d, instances=2).complete(sliced(kidney_masks(2, [100]), [33]))
+def test_a_second_organ_is_never_taken_for_background_unasked(model_2d):
+    paired, labels = knowing(model_2d, instances=2), sliced(kidney_masks(2, [100]), [22, 44])
+    with pytest.raises(ValueError, match="1 of 2 organs"):
+        paired.complete(labels)
+    with pytest.raises(ValueError, match="1 of 2 organs"):
+        model_2d.complete(labels, instances=2)
+    assert torch.equal(paired.complete(labels, instances=1), model_2d.complete(labels))
+
+
+def test_two_clicks_are_one_organ_along_its_length_and_two_across_it(model_2d):
+    def count(*clicks):
+        labels = torch.full((1, 120, 120), -100)
+        labels[(0, *zip(*clicks, strict=True))] = 1
+        with warnings.catch_warnings(action="ignore"):
+            return ndimage.label(model_2d.complete(labels)[0, 1] > 0.5)[1]
+
+    assert (count((43, 60), (77, 60)), count((60, 43), (60, 77))) == (1, 2)
+
+
+def test_one_slice_is_taken_for_the_middle_of_a_whole_organ(model_3d):
+    masks = F.pad(kidney_masks(3, range(100, 103), max_shift=0), [0, 0, 0, 0, 0, 40])
+    found = model_3d.complete(sliced(masks, [19]))[:, 1] > 0.5
+    assert abs(found.nonzero()[:, 1].float().mean() - masks.nonzero()[:, 2].float().mean()) < 1
+    assert 0.88 < found.sum() / masks.sum() < 1.12
+
+
+def test_a_high_label_gets_its_own_channel(model_2d):
+    labels = sliced(kidney_masks(2, [100]), [33])
+    result = knowing(model_2d, labels=(300,)).complete(labels.masked_fill(labels == 1, 300))
+    assert torch.equal(result[:, [0, 300]], model_2d.complete(labels))
+    assert not result[:, 1:300].any()
 
 
 def test_axes_are_required_where_the_fit_knew_its_own(model_3d):
@@ -174,7 +203,9 @@ def test_no_organ_is_invented(background):
     [
         (lambda labels: labels.clamp(min=0), {}, "labels_from_scribbles"),
         (lambda labels: labels.masked_fill(labels < 0, 255), {}, "255.*ignore_index"),
-        (lambda labels: labels.masked_fill(labels == 1, 200), {}, "200.*ignore_index"),
+        (lambda labels: labels.masked_fill(labels == 1, -1), {}, "-1.*ignore_index"),
+        (lambda labels: labels, {"axes": "RA"}, "does not know the axes"),
+        (lambda labels: labels, {"instances": 0}, "instances must"),
         (lambda labels: labels[0], {}, r"labels\[None\]"),
         (lambda labels: labels, {"spacing": (1e-3, 1e-3)}, "units"),
         (lambda labels: labels.index_fill(1, torch.tensor(9), 1), {"spacing": (3, 3)}, "units"),

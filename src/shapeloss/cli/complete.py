@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import torch
 from typer import Argument, Option
 
 from shapeloss.cli import options
@@ -15,6 +14,7 @@ from shapeloss.cli.inputs import Images, find_cases, images_of
 from shapeloss.cli.outputs import rewrite
 from shapeloss.io.cases import Case
 from shapeloss.io.labels import labels_in
+from shapeloss.shape_model.completion.pipeline import Completion
 from shapeloss.shape_model.model import ShapeModel
 from shapeloss.shape_model.refinement.report import plural
 from shapeloss.shape_model.structures import select_labels
@@ -34,6 +34,10 @@ def complete(
             help="The drawn label for each label of the model.",
             show_default="those of the fit",
         ),
+    ] = None,
+    instances: Annotated[
+        int | None,
+        Option(min=1, help="The organs that each file holds at least; by default as in the fit."),
     ] = None,
     drawn: Annotated[
         Drawn | None,
@@ -80,6 +84,14 @@ def complete(
             rich_help_panel=options.READING,
         ),
     ] = None,
+    model_axes: Annotated[
+        str | None,
+        Option(
+            metavar="RAS",
+            help="The same for the model's masks, if its fit did not record that.",
+            rich_help_panel=options.READING,
+        ),
+    ] = None,
 ) -> None:
     """Complete label files in which only a few slices, dots or scribbles are drawn.
 
@@ -88,85 +100,82 @@ def complete(
     drawing = Drawing(drawn, axis, background, unlabelled)
     drawing.check()
     chosen = options.read_labels(labels) or ([1] if segment else None)
-    loaded, renamed = _renumber(ShapeModel.load(model), chosen)
-    if clash := {background, unlabelled} & renamed.keys():
+    loaded = _adapt(ShapeModel.load(model), chosen, model_axes)
+    own = sorted(set().union(*loaded.structures or ()))
+    if clash := {background, unlabelled}.intersection(own):
         raise ValueError(f"{clash.pop()} is a label of the model. See --labels.")
 
     def change(case: Case) -> tuple[np.ndarray, str]:
-        if drawn is not Drawn.extreme_points and case.file.is_cropped_to_segments():
-            raise ValueError(
-                "it is cropped to what was drawn, so the organ has no room to grow. Save it in "
-                "3D Slicer at the full extent of its scan."
-            )
         steps = images_of(case, loaded).spacing
         partial, source = drawing.read(case.labels, steps, loaded.frame.radius)
-        images = images_of(case._replace(labels=_for_the_model(partial, renamed)), loaded)
-        found, remarks = _complete(loaded, images, "RAS" if case.file.oriented else axes)
-        table = np.zeros(max(renamed.values()) + 1, np.min_scalar_type(max(renamed)))
-        table[list(renamed.values())] = list(renamed)
-        whole = np.where(partial > 0, case.labels, table[images.join(found)])
-        sizes = ", ".join(f"label {k} has {np.count_nonzero(whole == k)}" for k in renamed)
+        if not select_labels(partial, own).any():
+            raise ValueError(
+                f"it holds the labels {list(labels_in(partial))}, and none of the model's {own}, "
+                "so nothing places the organ. Draw some of it, or see --labels."
+            )
+        images = images_of(case._replace(labels=partial), loaded)
+        whole, remarks = _complete(loaded, images, own, _axes_of(case, loaded, axes), instances)
+        sizes = ", ".join(f"label {k} has {np.count_nonzero(whole == k)}" for k in own)
         return whole, "; ".join([f"from {source}, {sizes} voxels", *remarks])
 
-    cases = find_cases(loaded, sparse, pattern, segment, spacing)
+    room = max(loaded.frame.shape) * loaded.frame.step  # a slice may lie at the organ's very end
+    cases = find_cases(loaded, sparse, pattern, segment, spacing, room)
     rewrite(cases, output, change, title="Completing", overwrite=overwrite)
 
 
-def _renumber(model: ShapeModel, labels: list[int] | None) -> tuple[ShapeModel, dict[int, int]]:
-    """The model with its labels counted from 1, and the number for each drawn label.
-
-    `complete` returns a float for each voxel and each number up to the highest label.
-    """
+def _adapt(model: ShapeModel, labels: list[int] | None, axes: str | None) -> ShapeModel:
+    """The model with the drawn `labels` for its own, and with the `axes` of its masks."""
     structures = model.structures or (model.summary.labels or (1,),)
     own = list(dict.fromkeys(sum(structures, ())))
-    number = {label: rank for rank, label in enumerate(sorted(own), 1)}
-    counted = tuple(tuple(number[label] for label in each) for each in structures)
-    model = ShapeModel(model.transformer, model.basis, replace(model.summary, structures=counted))
     labels = labels or own
-    if len(structures) == len(labels) == 1:  # an organ of several labels may be drawn with one
-        return model, {labels[0]: 1}
-    if len(labels) != len(own) or len(set(labels)) < len(labels):
+    if len(structures) == 1 and (len(labels) == 1 or model.structures is None):
+        structures = (tuple(labels),)  # one organ may be drawn with any labels
+    elif len(labels) == len(set(labels)) == len(own):
+        structures = tuple(tuple(labels[own.index(k)] for k in each) for each in structures)
+    else:
         raise ValueError(
             f"The model has the labels {own}, so --labels needs {len(own)} different ones, in that "
             "order."
         )
-    return model, {drawn: number[label] for drawn, label in zip(labels, own, strict=True)}
+    axes = axes.upper() if axes else model.summary.axes
+    if model.summary.axes not in (None, axes):
+        raise ValueError(f"The model's masks had the axes {model.summary.axes}, not {axes}.")
+    summary = replace(model.summary, structures=structures, axes=axes)
+    return ShapeModel(model.transformer, model.basis, summary)
 
 
-def _for_the_model(partial: np.ndarray, renamed: dict[int, int]) -> np.ndarray:
-    """To the model, another organ's label is background."""
-    if not select_labels(partial, renamed).any():
-        raise ValueError(
-            f"it holds the labels {list(labels_in(partial))}, and none of the model's "
-            f"{list(renamed)}, so nothing places the organ. Draw some of it, or see --labels."
-        )
-    labels = np.where(partial == UNLABELLED, np.int16(UNLABELLED), np.int16(0))
-    for drawn, own in renamed.items():
-        labels[partial == drawn] = own
-    return labels
-
-
-def _complete(
-    model: ShapeModel, images: Images, axes: str | None
-) -> tuple[torch.Tensor, list[str]]:
-    """The likeliest labels, and the model's warnings."""
-    if model.summary.axes is not None and axes is None:
+def _axes_of(case: Case, model: ShapeModel, given: str | None) -> str | None:
+    """A volume and the model must both say how they lie in the patient, or neither."""
+    axes = "RAS" if case.file.oriented and model.frame.dims == 3 else given
+    if axes is None and model.summary.axes is not None:
         raise ValueError(
             "it does not say how it lies in the patient, and a completion leans on that. Give "
             "--axes, such as SPL for an array from SimpleITK."
         )
-    found, remarks, blank = torch.zeros_like(images.labels, dtype=torch.uint8), [], 0
+    if axes is not None and model.summary.axes is None and model.frame.dims == 3:
+        raise ValueError(
+            "the model does not say how its masks lay in the patient, and a completion leans on "
+            "that. Give --model-axes: RAS if shapeloss read them, or usually SPL if SimpleITK did."
+        )
+    return axes
+
+
+def _complete(
+    model: ShapeModel, images: Images, own: list[int], axes: str | None, instances: int | None
+) -> tuple[np.ndarray, list[str]]:
+    """The likeliest labels, and the model's warnings."""
+    found, remarks, blank = [], [], 0
     for index, labels in enumerate(images.labels):
-        if labels.max() <= 0 or (images.axis is not None and labels.min() >= 0):
-            found[index] = labels.clamp(min=0)
-            blank += int(labels.max() <= 0)
+        marked = select_labels(labels.numpy(), own).any()
+        if not marked or (images.axis is not None and labels.min() >= 0):
+            found.append(labels.numpy().clip(min=0))
+            blank += not marked
             continue
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            shares = model.complete(labels[None], spacing=images.spacing, axes=axes)[0]
-        for plane, each in zip(found[index], shares.unbind(1), strict=True):  # to save memory
-            plane[:] = each.max(0).indices
+            job = Completion(model, labels[None], None, images.spacing, axes, instances, UNLABELLED)
+            found.append(job.label_maps()[0])
         remarks += [images.place(index) + str(warning.message) for warning in caught]
-    return found, remarks + [
-        f"{plural(blank, 'slice')} with no mark of the organ left empty"
-    ] * bool(blank)
+    if blank:
+        remarks.append(f"{plural(blank, 'slice')} with no mark of the organ left empty")
+    return (found[0] if images.axis is None else np.stack(found, images.axis)), remarks

@@ -30,11 +30,18 @@ class Images(NamedTuple):
 
 
 def find_cases(
-    model: ShapeModel, source: Path, pattern: str | None, segment: str | None, spacing: str | None
+    model: ShapeModel,
+    source: Path,
+    pattern: str | None,
+    segment: str | None,
+    spacing: str | None,
+    room: float = 0.0,
 ) -> Cases:
     """The files that the options name. Of a Slicer file, the fit's segment is read by default."""
     steps, usual = options.read_spacing(spacing), model.summary.notes.get("segment")
-    return Cases(source, pattern=pattern, segment=segment, spacing=steps, usual_segment=usual)
+    return Cases(
+        source, pattern=pattern, segment=segment, spacing=steps, usual_segment=usual, room=room
+    )
 
 
 def images_of(case: Case, model: ShapeModel) -> Images:

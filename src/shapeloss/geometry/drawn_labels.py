@@ -141,13 +141,14 @@ def _read(drawn: Any, ignore_index: int) -> np.ndarray:
     )
     if values.ndim not in (2, 3):
         raise ValueError(f"drawn must be one 2D or 3D label map, but has the shape {values.shape}.")
-    wrong = ~(values >= 0) | (values != np.round(values)) | (values == ignore_index)
-    if wrong.any():
+    marks = values[values != 0]
+    wrong = marks[~(marks >= 0) | (marks != np.round(marks)) | (marks == ignore_index)]
+    if wrong.size or ignore_index == 0:
         raise ValueError(
             f"drawn must hold whole numbers from 0 up, other than ignore_index={ignore_index}, but "
-            f"one is {values[wrong][0]}."
+            f"one is {wrong[0] if wrong.size else 0}."
         )
-    widest = max(int(values.max(initial=0)), abs(ignore_index))
+    widest = max(int(marks.max(initial=0)), abs(ignore_index))
     return values.astype(np.int16 if widest < 2**15 else np.int64)
 
 

@@ -113,10 +113,11 @@ class Cases:
         segment: str | None = None,
         spacing: Sequence[float] | float | None = None,
         usual_segment: str | None = None,
+        room: float = 0.0,
     ) -> None:
         self.source = Path(source)
         self._pattern, self._spacing = pattern, spacing
-        self._open = partial(LabelFile, segment=segment, usual_segment=usual_segment)
+        self._open = partial(LabelFile, segment=segment, usual_segment=usual_segment, room=room)
         root = self.source if self.source.is_dir() else self.source.parent
         self.paths = {p.relative_to(root).as_posix(): p for p in list_masks(source, pattern)}
 

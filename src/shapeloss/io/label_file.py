@@ -1,6 +1,7 @@
 """An opened label file, which can write other labels in its own likeness."""
 
 import errno
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -41,8 +42,12 @@ class LabelFile:
         *,
         usual_segment: str | None = None,
         known: tuple[str, ...] = MASK_SUFFIXES,
+        room: float = 0.0,
     ) -> None:
-        """`usual_segment` stands in for `segment` in a file that has segments."""
+        """`usual_segment` stands in for `segment` in a file that has segments.
+
+        A Slicer file that is cropped to its segments gains `room` millimetres on every side.
+        """
         self.path = path
         if not path.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
@@ -51,6 +56,8 @@ class LabelFile:
             layers = self.stored.layers
             if layers.dtype.kind == "c":
                 raise ValueError("it holds complex numbers. Save their magnitude.")
+            if room and self._is_cropped_to_segments():
+                self.stored = _widen(self.stored, room)
             self.orientation = Orientation.of(self.stored)
             if len(self.shape) not in (2, 3) or not layers.size or layers.dtype.kind not in "biuf":
                 raise ValueError(
@@ -96,7 +103,7 @@ class LabelFile:
         """The label of each Slicer segment that was read, by name."""
         return {each.name: each.label for each in self._segments or list_segments(self.stored)}
 
-    def is_cropped_to_segments(self) -> bool:
+    def _is_cropped_to_segments(self) -> bool:
         """Whether it is a Slicer file that ends, on every side, where its segments do."""
         if not list_segments(self.stored):
             return False
@@ -148,6 +155,15 @@ def _read(path: Path, known: tuple[str, ...]) -> Stored:
         raise
     except Exception as error:  # on a damaged file, the libraries raise nearly anything
         raise damaged(suffix_of(path), error) from error
+
+
+def _widen(stored: Stored, room: float) -> Stored:
+    if stored.pad is None or stored.spacing is None:
+        raise ValueError(
+            "it is cropped to its segments, and does not say where it lies. Save it in 3D Slicer "
+            "at the full extent of its scan."
+        )
+    return stored.pad([math.ceil(room / step) for step in stored.spacing])
 
 
 def write_through_draft(path: Path, write: Callable[[Path], None]) -> None:

@@ -32,6 +32,7 @@ class Stored:
         colour: Whether the layers are grey and alpha, RGB or RGBA.
         palette: `(N, 3)`: the colour that each value stands for.
         fields: The header's named texts.
+        pad: Gives this file with some empty voxels more on both ends of each axis, if it can.
     """
 
     layers: np.ndarray
@@ -42,6 +43,7 @@ class Stored:
     colour: bool = False
     palette: np.ndarray | None = None
     fields: Mapping[str, str] = field(default_factory=dict)
+    pad: Callable[[Sequence[int]], "Stored"] | None = None
 
 
 def check_size(shape: Sequence[int]) -> None:

@@ -17,7 +17,7 @@ from shapeloss._utils.tensors import autocast_off, to_float32
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.sampling import Grid, per_sample, resample
 from shapeloss.shape_model.alignment import SpatialTransformer
-from shapeloss.shape_model.completion.pipeline import complete_labels
+from shapeloss.shape_model.completion.pipeline import Completion
 from shapeloss.shape_model.explanation import ScoreReport, explain_batch
 from shapeloss.shape_model.file_format import read_model, write_model
 from shapeloss.shape_model.frame import Frame
@@ -295,13 +295,14 @@ class ShapeModel(Module):
         logits: Tensor | None = None,
         spacing: Spacing | None = None,
         axes: str | None = None,
+        instances: int | None = None,
         ignore_index: int = -100,
     ) -> Tensor:
         """The whole anatomy as probabilities, from labels on a few voxels.
 
         It averages the plausible shapes that agree with the labels, and that lie as the organs of
         the fit did. Labelled voxels keep their label. Labels too far apart for one organ give
-        several, and an image with no label of the model's structures is an error.
+        several, and an organ with no label is an error. The `argmax` has the organ's expected size.
 
         Args:
             labels: `(B, *S)` or `(B, 1, *S)`, with `ignore_index` where nothing is known.
@@ -309,15 +310,18 @@ class ShapeModel(Module):
                 walker's probabilities.
             spacing: `(D,)` or `(B, D)`.
             axes: Where the array's axes point in the patient, such as `"RAS"`. It is required if
-                the fit recorded its own. Otherwise the axes must be those of the fit's masks.
+                the fit recorded its own. Otherwise it is refused, and the axes must be those of the
+                fit's masks.
+            instances: How many organs each image holds at least; by default as many as the masks of
+                the fit. Give 2 for both kidneys with a model of single ones.
             ignore_index: The label of voxels that nobody labelled.
 
         Returns:
             Float32 `(B, C, *S)`, in which channel `k` is label `k`.
         """
-        model = self.on(torch.device("cpu"))
-        with autocast_off(torch.device("cpu")):
-            return complete_labels(model, labels, logits, spacing, axes, ignore_index)
+        with autocast_off(_HOST):
+            job = Completion(self.on(_HOST), labels, logits, spacing, axes, instances, ignore_index)
+            return job.probabilities().to(labels.device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An existing file survives a failure."""

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ _TO_RAS = {
     **dict.fromkeys(["right-anterior-superior", "ras"], np.eye(3)),
     **dict.fromkeys(["left-anterior-superior", "las"], np.diag([-1.0, 1.0, 1.0])),
 }
+_OFFSET = "Segmentation_ReferenceImageExtentOffset"
 _STORAGE_FIELDS = re.compile(r"(type|endian|encoding|data ?file|line ?skip|byte ?skip): ")
 
 
@@ -36,7 +38,10 @@ def read(path: Path) -> Stored:
             voxels = nrrd.read_data(header, file, str(path))
         except ValueError as error:
             raise damaged(".nrrd", error) from error
+    return _describe(lines, header, voxels)
 
+
+def _describe(lines: list[str], header: dict[str, Any], voxels: np.ndarray) -> Stored:
     listed = [axis for axis in range(voxels.ndim) if not _is_spatial(header, axis)]
     spatial = [axis for axis in range(voxels.ndim) if axis not in listed]
     if len(spatial) not in (2, 3) or len(listed) > 1:
@@ -44,7 +49,36 @@ def read(path: Path) -> Stored:
     layers = np.moveaxis(voxels, listed[0], 0) if listed else voxels[None]
     fields = {key: value for key, value in header.items() if isinstance(value, str)}
     save = partial(_save, lines, header["encoding"] != "raw", listed)
-    return Stored(layers, save, *_geometry(header, spatial), fields=fields)
+    placed = "space origin" in header and "space directions" in header
+    pad = partial(_pad, lines, header, voxels, spatial) if placed else None
+    return Stored(layers, save, *_geometry(header, spatial), fields=fields, pad=pad)
+
+
+def _pad(
+    lines: list[str],
+    header: dict[str, Any],
+    voxels: np.ndarray,
+    spatial: list[int],
+    margins: Sequence[int],
+) -> Stored:
+    """Every voxel keeps its place in the patient, and in the scan that Slicer refers to."""
+    widths = np.zeros(voxels.ndim, int)
+    widths[spatial] = margins
+    sizes = voxels.shape + 2 * widths
+    check_size(sizes)
+    steps = np.array([header["space directions"][axis] for axis in spatial])
+    origin = header["space origin"] - margins @ steps
+    changes = {
+        "sizes: ": nrrd.format_number_list(sizes),
+        "space origin: ": nrrd.format_vector(origin),
+    }
+    if _OFFSET in header:
+        offset = nrrd.parse_number_list(header[_OFFSET], int) - margins
+        changes[f"{_OFFSET}:="] = nrrd.format_number_list(offset)
+    lines = [
+        next((k + v for k, v in changes.items() if line.startswith(k)), line) for line in lines
+    ]
+    return _describe(lines, nrrd.read_header(lines), np.pad(voxels, np.c_[widths, widths]))
 
 
 def _is_spatial(header: dict[str, Any], axis: int) -> bool:

@@ -99,6 +99,12 @@ def centre_on(priors: Hypotheses, seen: Observations, middles: Tensor, radius: f
 
 def match_axes(fitted: str | None, given: str | None, dims: int) -> np.ndarray:
     """The matrix `(D, D)` from the axes of the fit to those of an array, both such as `"RAS"`."""
+    if fitted is None and given is not None:
+        raise ValueError(
+            f"axes={given!r} cannot be followed, since this model does not know the axes of its "
+            "own masks. Fit it with axes=, or give the labels the order and direction of axes that "
+            "its masks had and leave axes out."
+        )
     if fitted is None:
         return np.eye(dims)
     if given is None:
@@ -113,8 +119,8 @@ def match_axes(fitted: str | None, given: str | None, dims: int) -> np.ndarray:
     )
     if matrix.shape != (dims, dims) or (matrix @ matrix.T != np.eye(dims)).any():
         raise ValueError(
-            f"axes must be {fitted!r}, with its letters in any order or replaced by their "
-            f"opposites, but is {given!r}."
+            f"axes must be the model's {fitted!r}, with one letter of R/L, A/P or S/I for each "
+            f"axis, in any order, but is {given!r}."
         )
     return matrix.astype(float)
 

@@ -7,18 +7,16 @@ from torch import Tensor
 from shapeloss._utils.logits import read_logits
 from shapeloss._utils.tensors import strip_metadata
 from shapeloss.shape_model.completion.observations import UNKNOWN
+from shapeloss.shape_model.completion.organs import MOST_ORGANS
 from shapeloss.shape_model.inputs import require_tensor
 from shapeloss.shape_model.structures import Structures
 from shapeloss.shape_model.summary import FitSummary
-
-# One channel is returned for each label up to the highest. Beyond this it is a marker, such as 255.
-_HIGHEST_LABEL = 127
 
 
 def read_partial_labels(
     labels: Tensor, dims: int, ignore_index: int
 ) -> tuple[np.ndarray, set[int]]:
-    """The maps as int8 `(B, *S)` with `UNKNOWN` for `ignore_index`, and their positive labels."""
+    """Narrow integers `(B, *S)` with `UNKNOWN` for `ignore_index`, and their positive labels."""
     require_tensor(labels, "labels")
     given = strip_metadata(labels).detach().cpu()
     if given.ndim == dims + 2 and given.shape[1] == 1:
@@ -32,20 +30,28 @@ def read_partial_labels(
     known = values != ignore_index
     kept = values[known]
     found = np.unique(kept[kept != 0]).tolist()
-    if wrong := [label for label in found if label not in range(_HIGHEST_LABEL + 1)]:
+    if wrong := [label for label in found if not 0 <= label < 2**31 or label % 1]:
         raise ValueError(
-            f"labels must be whole numbers from 0 to {_HIGHEST_LABEL}, but one is {wrong[0]:g}. "
+            f"labels must be whole numbers from 0 up, but one is {wrong[0]:g}. "
             "If that marks unlabelled voxels, pass it as ignore_index."
         )
     if known.size and known.all():
         raise ValueError(
-            f"No voxel holds ignore_index={ignore_index}, so there is nothing to complete. If 0 "
-            "also means 'not drawn', convert the labels with labels_from_slices, "
-            "labels_from_scribbles or labels_from_extreme_points."
+            f"No voxel holds ignore_index={ignore_index}, so there is nothing to complete. If "
+            f"another label, such as {max(found, default=255):g}, marks unlabelled voxels, pass it "
+            "as ignore_index. If 0 also means 'not drawn', convert the labels with "
+            "labels_from_slices, labels_from_scribbles or labels_from_extreme_points."
         )
-    maps = np.full(values.shape, UNKNOWN, np.int8)
+    maps = np.full(values.shape, UNKNOWN, np.min_scalar_type(-1 - int(max(found, default=0))))
     maps[known] = kept
     return maps, set(map(int, found))
+
+
+def read_instances(instances: int | None, usual: int) -> int:
+    """The least number of organs in an image."""
+    if instances is not None and instances not in range(1, MOST_ORGANS + 1):
+        raise ValueError(f"instances must be from 1 to {MOST_ORGANS}, but is {instances!r}.")
+    return int(instances or usual)
 
 
 def choose_structures(summary: FitSummary, found: set[int]) -> Structures:

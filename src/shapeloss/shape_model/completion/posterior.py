@@ -8,6 +8,7 @@ Gauss-Newton steps. Unlike the single best shape, that keeps clicks well inside 
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -105,6 +106,14 @@ class ShapeSpace:
         tilt = (2.5 * priors.spread[priors.usual, self.frame.dims : -1].mean()).clamp(max=1)
         tilted = torch.hypot(upright, tilt * upright.max() / _LONGEST_SHAPE)
         return self.stretch * tilted.clamp(max=upright.max())
+
+    def ellipsoids(self, to_array: np.ndarray) -> np.ndarray:
+        """For each organ of the fit, the map `(N, D, D)` that gives its diameters the length 1."""
+        dims = self.frame.dims
+        variances, axes = np.linalg.eigh(np.cov(self.body.numpy().T, bias=True))
+        diameters = 2 * np.sqrt((dims + 2) * variances.clip(min=0)) + self.frame.step
+        turned = (to_array @ self.summary.rotations @ axes).swapaxes(1, 2)
+        return turned / diameters[:, None] / self.summary.scales[:, None, None]
 
     def infer(self, priors: Hypotheses, seen: Observations) -> Posterior:
         """Fit every hypothesis briefly, and the best ones to the end."""

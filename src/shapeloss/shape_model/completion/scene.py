@@ -49,7 +49,9 @@ class Scene:
     structures: Structures
     space: ShapeSpace
 
-    def find_organs(self, priors: Hypotheses) -> Iterator[tuple[Box, Tensor]]:
+    def find_organs(
+        self, priors: Hypotheses, to_array: np.ndarray, least: int
+    ) -> Iterator[tuple[Box, Tensor]]:
         """Each organ's box, and the probability `(C, *box)` of each structure there."""
         modelled, steps = sorted(set().union(*self.structures)), self.spacing.numpy()
         marked = select_labels(self.labels, modelled)
@@ -58,13 +60,14 @@ class Scene:
                 f"{self.name} has no voxel with a label of the model ({modelled}), so nothing "
                 "places the organ. Label some of it, or leave the image out."
             )
-        pieces, usual = find_pieces(marked[around]), self.space.summary.instances
-        widths = self.space.widths(priors).numpy()
-        groups = group_pieces(pieces, steps, widths, self.name)
-        if len(groups) < usual:
-            self._warn(
-                f"has labels for {len(groups)} of the usual {usual} organs. Any other is returned "
-                "as background, so label it too."
+        pieces, widths = find_pieces(marked[around]), self.space.widths(priors).numpy()
+        ellipsoids = self.space.ellipsoids(to_array)
+        groups = group_pieces(pieces, steps, widths, ellipsoids, least, self.name)
+        if len(groups) < least:
+            raise ValueError(
+                f"{self.name} has labels for {len(groups)} of {least} organs, and any other would "
+                "become background. Label each; or, if the image shows no more, set instances to "
+                f"{len(groups)}."
             )
         margins = (_REACH * widths.max() / steps).astype(int) + 1
         for group in groups:
