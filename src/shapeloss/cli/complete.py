@@ -175,7 +175,7 @@ def _complete(
             warnings.simplefilter("always", UserWarning)
             job = Completion(model, labels[None], None, images.spacing, axes, instances, UNLABELLED)
             found.append(job.label_maps()[0])
-        remarks += [images.place(index) + str(warning.message) for warning in caught]
+        remarks += sorted({images.place(index) + str(warning.message) for warning in caught})
     if blank:
         remarks.append(f"{plural(blank, 'slice')} with no mark of the organ left empty")
     return (found[0] if images.axis is None else np.stack(found, images.axis)), remarks

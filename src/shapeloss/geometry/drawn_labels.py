@@ -68,7 +68,8 @@ def labels_from_slices(
         known = _slices_through(marked, axis % 3)
     else:
         raise ValueError(f"axis must be 0, 1 or 2, but is {axis}.")
-    return _like(np.where(known, values, ignore_index), drawn)
+    np.copyto(values, ignore_index, where=~known)
+    return _like(values, drawn)
 
 
 def labels_from_extreme_points(
@@ -109,17 +110,17 @@ def labels_from_extreme_points(
 
 def _find_slices(marked: np.ndarray) -> np.ndarray:
     """A drawn slice holds a patch of 3 by 3 voxels with nothing in front of it or behind it."""
-    known = np.zeros_like(marked)
+    known = np.zeros(marked.shape, bool)
     box = bounding_box(marked)
     if box is None:
         return known
     for axis in range(3):
-        crop, thin = np.moveaxis(marked[box], axis, 0), np.zeros_like(marked)
+        crop = np.moveaxis(marked[box], axis, 0)
         padded = np.pad(crop, [(1, 1), (0, 0), (0, 0)])
         sheet = crop & ~padded[2:] & ~padded[:-2]
-        thin[box] = np.moveaxis(scipy.ndimage.binary_erosion(sheet, np.ones((1, 3, 3))), 0, axis)
-        known |= _slices_through(thin, axis)
-    if (marked & ~known).any():
+        patches = scipy.ndimage.binary_erosion(sheet, np.ones((1, 3, 3)))
+        np.moveaxis(known, axis, 0)[box[axis]][patches.any((1, 2))] = True
+    if (marked[box] & ~known[box]).any():
         raise ValueError(
             "It is unclear which slices were drawn: some labels lie in no single, filled slice. "
             "Give the axis across the slices. For dots and lines, treat the labels as scribbles."
@@ -133,7 +134,7 @@ def _slices_through(marked: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _read(drawn: Any, ignore_index: int) -> np.ndarray:
-    """As integers that are wide enough for `ignore_index`."""
+    """A copy, as integers that are wide enough for `ignore_index`."""
     values = (
         strip_metadata(drawn).detach().cpu().numpy()
         if isinstance(drawn, Tensor)

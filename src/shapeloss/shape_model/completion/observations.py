@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
@@ -52,15 +51,8 @@ def observe_labels(
 
     Only the rim of a labelled region counts, and a drawn outline counts most.
     """
-    cross = scipy.ndimage.generate_binary_structure(labels.ndim, 1)
-    known = labels != UNKNOWN
-    highest = scipy.ndimage.maximum_filter(labels, footprint=cross)
-    lowest = scipy.ndimage.minimum_filter(labels, footprint=cross)
-    lowest_known = scipy.ndimage.minimum_filter(
-        np.where(known, labels, labels.max()), footprint=cross
-    )
-    voxels = np.argwhere(known & ((highest != lowest) | (labels > 0)))
-    found, on_outline = labels[tuple(voxels.T)], (highest != lowest_known)[tuple(voxels.T)]
+    voxels, on_outline = _telling_voxels(labels)
+    found = labels[tuple(voxels.T)]
     offsets = voxels * spacing.numpy()
 
     # Within a cell, any voxel is as good as another, and the first would always lie in its corner.
@@ -80,6 +72,22 @@ def observe_labels(
         torch.ones(len(kept)),
         torch.as_tensor(on_outline[kept]),
     )
+
+
+def _telling_voxels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The voxels `(M, D)` on a rim or in a structure, and whether each touches another label."""
+    telling = labels > 0
+    for axis in range(labels.ndim):
+        values, flags = labels.swapaxes(0, axis), telling.swapaxes(0, axis)
+        differs = values[1:] != values[:-1]
+        flags[1:] |= differs
+        flags[:-1] |= differs
+    telling &= labels != UNKNOWN
+    voxels = np.column_stack(np.unravel_index(np.flatnonzero(telling), labels.shape))
+    steps = np.eye(labels.ndim, dtype=int)
+    last = np.array(labels.shape) - 1
+    neighbours = np.stack([labels[tuple((voxels + s).clip(0, last).T)] for s in [*steps, *-steps]])
+    return voxels, ((neighbours != UNKNOWN) & (neighbours != labels[tuple(voxels.T)])).any(0)
 
 
 def observe_opinion(
