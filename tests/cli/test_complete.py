@@ -30,6 +30,7 @@ def test_one_slice_gives_the_same_anatomy_however_the_file_is_stored(shapeloss, 
     command = ("complete", egg_model, "sparse", "--spacing", "3x2x2")
     out = shapeloss(*command, "-o", "whole", skips=2)
     assert "a.nii.gz: from slices" in out
+    assert "lacks them: the labels [9]" in out
     assert "blank.nii: it holds the labels [], and none" in out
     assert "c.npy: it does not say how it lies" in out
 

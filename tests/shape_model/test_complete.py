@@ -148,10 +148,12 @@ def test_two_clicks_are_one_organ_along_its_length_and_two_across_it(model_2d):
     assert (count((43, 60), (77, 60)), count((60, 43), (60, 77))) == (1, 2)
 
 
-def test_one_slice_is_taken_for_the_middle_of_a_whole_organ(model_3d):
-    masks = F.pad(kidney_masks(3, range(100, 103), max_shift=0), [0, 0, 0, 0, 0, 40])
-    found = model_3d.complete(sliced(masks, [19]))[:, 1] > 0.5
-    assert abs(found.nonzero()[:, 1].float().mean() - masks.nonzero()[:, 2].float().mean()) < 1
+def test_one_slice_is_taken_for_the_middle_where_the_fit_expects_the_organ_beside_it(model_3d):
+    masks = kidney_masks(3, range(100, 103), max_shift=0)
+    places = model_3d.summary.translations * [2, 1, 1] + [20, 0, 0]
+    found = knowing(model_3d, translations=places).complete(sliced(masks, [19]))[:, 1] > 0.5
+    shift = found.nonzero()[:, 1].float().mean() - masks.nonzero()[:, 2].float().mean()
+    assert abs(shift) < 1.2  # in voxels; the outline alone leaves about 2
     assert 0.88 < found.sum() / masks.sum() < 1.12
 
 

@@ -116,6 +116,8 @@ def complete(
         images = images_of(case._replace(labels=partial), loaded)
         whole, remarks = _complete(loaded, images, own, _axes_of(case, loaded, axes), instances)
         sizes = ", ".join(f"label {k} has {np.count_nonzero(whole == k)}" for k in own)
+        if others := sorted(set(labels_in(partial)).difference(own)):
+            remarks.append(f"kept as drawn, since the model lacks them: the labels {others}")
         return whole, "; ".join([f"from {source}, {sizes} voxels", *remarks])
 
     room = max(loaded.frame.shape) * loaded.frame.step  # a slice may lie at the organ's very end
@@ -165,6 +167,8 @@ def _complete(
 ) -> tuple[np.ndarray, list[str]]:
     """The likeliest labels, and the model's warnings."""
     found, remarks, blank = [], [], 0
+    if images.axis is not None:  # one of two organs often ends a few slices before the other
+        instances = instances or 1
     for index, labels in enumerate(images.labels):
         marked = select_labels(labels.numpy(), own).any()
         if not marked or (images.axis is not None and labels.min() >= 0):

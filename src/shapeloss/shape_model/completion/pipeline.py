@@ -55,7 +55,9 @@ class Completion:
         for index, out in enumerate(result):
             box, labels, values = self._complete(index)
             out[0] = 1
-            out[(labels, *box)] = values
+            for label, channel in zip(labels, values, strict=True):
+                if label == 0 or channel.any():
+                    out[label][box] = channel
         return result
 
     def label_maps(self) -> np.ndarray:
