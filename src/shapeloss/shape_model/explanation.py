@@ -179,8 +179,9 @@ def _judge_topology(model: "ShapeModel", organ: Instance, structures: Structures
         volume = max(np.count_nonzero(mask), 1)
         shares = [np.sort(find(mask).sizes)[::-1] / volume for find in (find_pieces, find_holes)]
         found, hollow = (part[part >= NEGLIGIBLE_SHARE] for part in shares)
-        reasons += _miscount(pieces, len(found), "piece", f"{name} has ")
-        if len(found):
+        if not pieces.is_common(len(found)):
+            reasons += _miscount(pieces, len(found), "piece", f"{name} has ")
+        if len(found) and not holes.is_common(len(hollow)):
             weight = min(hollow[holes.usual :].sum() / _FULL_HOLE, 1) or 1
             miscounted = _miscount(holes, len(hollow), "hole", f"{name} has ")
             reasons += [(weight * surprise, text) for surprise, text in miscounted]

@@ -29,6 +29,12 @@ class Count(NamedTuple):
         """Whether nearly all organs have the usual count."""
         return bool(self.frequencies.max() >= _REGULAR * self.frequencies.sum())
 
+    def is_common(self, count: int) -> bool:
+        """Whether too many organs had this count for it to be an exception."""
+        return bool(
+            self.frequencies[count : count + 1].sum() > (1 - _REGULAR) * self.frequencies.sum()
+        )
+
     def surprise(self, count: int) -> float:
         """How rare a count this far from the usual one is, in standard deviations of a normal."""
         if count == self.usual:
