@@ -2,15 +2,20 @@
 
 import itertools
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from shapeloss.geometry.sampling import per_sample
 from shapeloss.shape_model.structures import Structures
 from shapeloss.shape_model.summary import FitSummary
 
 # The widest space between two neighbours that is an error of the linear model, in
 # truncations: the least that leaves no gap in the echo masks of the validation patients.
 _WIDEST_GAP = 0.4
+# The same for the space that a wall fills between two others, as the heart's septum does. It must
+# stay under 1, where the maps level off.
+_WIDEST_WALL = 0.8
 
 
 def reconcile(sdm: Tensor, summary: FitSummary, truncation: float) -> Tensor:
@@ -22,10 +27,17 @@ def reconcile(sdm: Tensor, summary: FitSummary, truncation: float) -> Tensor:
     if sdm.shape[1] == 1:
         return sdm
     assert summary.structures is not None
-    sets, given = [set(labels) for labels in summary.structures], sdm.unbind(1)
+    sets, given = [set(labels) for labels in summary.structures], list(sdm.unbind(1))
     gap = _WIDEST_GAP * truncation
     pairs = list(itertools.permutations(range(len(sets)), 2))
     apart = [(own, other) for own, other in pairs if not sets[own] & sets[other]]
+    # Averaging wipes out a thin wall wherever its place varies, but not the structures beside it.
+    for wall, first, second in _walls_between(summary, apart):
+        # The maps of a small organ level off before the truncation.
+        level = per_sample(given[first].detach().flatten(1).amax(1), given[first])
+        space = given[first] + given[second] - _WIDEST_WALL * level.clamp(max=truncation)
+        between = torch.maximum(space, -torch.minimum(given[first], given[second]))
+        given[wall] = torch.minimum(given[wall], between)
     maps = list(given)
     for own, other in apart:
         if other in summary.neighbours[own]:
@@ -38,6 +50,19 @@ def reconcile(sdm: Tensor, summary: FitSummary, truncation: float) -> Tensor:
         if sets[own] < sets[other]:
             maps[other] = torch.minimum(maps[other], maps[own])
     return torch.stack(maps, 1)
+
+
+def _walls_between(summary: FitSummary, apart: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
+    """Each structure with a hole, and two of its neighbours that do not usually touch."""
+    assert summary.holes is not None
+    return [
+        (wall, first, second)
+        for wall, beside in enumerate(summary.neighbours)
+        for first, second in itertools.combinations(beside, 2)
+        if np.median(summary.holes[:, wall]) >= 1
+        and second not in summary.neighbours[first]
+        and {(wall, first), (wall, second), (first, second)} <= set(apart)
+    ]
 
 
 def paint_labels(sdm: Tensor, structures: Structures | None) -> Tensor:
