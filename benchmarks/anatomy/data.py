@@ -51,6 +51,19 @@ def abdomens(data: Path) -> Iterator:
         yield path.name, *_cropped(*read_mask(path))
 
 
+def mri_abdomens(data: Path) -> Iterator:
+    """CHAOS: the liver, the two kidneys and the spleen."""
+    for path in list_masks(data / "abdomen_mri" / "labelsTr"):
+        yield path.name, *_cropped(*read_mask(path))
+
+
+def hippocampi(data: Path) -> Iterator:
+    """Medical Segmentation Decathlon: the two parts. Scans 2k-1 and 2k are of one person."""
+    for path in list_masks(data / "hippocampus" / "labelsTr"):
+        number = int(path.name.partition(".")[0].rpartition("_")[2])
+        yield str((number + 1) // 2), *read_mask(path)
+
+
 def cine_slices(data: Path) -> Iterator:
     """ACDC: the slices that show the wall, label 2."""
     for path in list_masks(data / "cine" / "labelsTr"):

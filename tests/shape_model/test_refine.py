@@ -30,12 +30,12 @@ def topology(mask):
 
 
 def leaking(device, dims=2):
-    """A kidney, and logits that add a leak to it, of which they are half as sure."""
+    """A kidney, and logits that add a leak to it, of which they are a quarter as sure."""
     truth = kidney_masks(dims, [100], device)
     rows = torch.zeros_like(truth)
     rows[:, :, SHAPE[dims][0] // 2 - 3 : SHAPE[dims][0] // 2 + 3] = True
     leak = truth.roll(-SHAPE[dims][1] // 5, 3) & rows & ~truth
-    return truth, leak, torch.where(leak, 2.0, logits_of(truth))
+    return truth, leak, torch.where(leak, 1.0, logits_of(truth))
 
 
 def damaged(masks):
@@ -112,12 +112,77 @@ def test_noisy_structures_come_back_whole_and_closer(heart_model, device):
         assert [topology(case == label) for label in (1, 2, 3)] == [(1, 0), (1, 1), (1, 0)]
 
 
-def test_a_correct_unusual_organ_survives_smooth_and_uneven_logits(model_2d, device):
-    truth, leak, _ = leaking(device)
-    uneven = F.interpolate(torch.randn(1, 1, 8, 8), SHAPE[2], mode="bicubic").to(device)
-    logits = -6 * torch.tanh(sl.signed_distance(truth | leak) / 2) * (0.07 * uneven).exp()
-    assert dice(model_2d.refine(logits) > 0, truth | leak) > 0.99
-    assert dice(model_2d.refine(logits, strength=math.inf) > 0, truth | leak) < 0.96
+def correct_logits(labels, form):
+    """Logits whose argmax is `labels`, and whose size varies by 15% over a few pixels."""
+    masks = one_hot(labels) > 0
+    field = F.interpolate(torch.randn(len(labels), 1, 9, 9), labels.shape[2:], mode="bilinear")
+    field = (0.15 * field / field.std()).exp().to(labels.device)
+    if form == "smooth":
+        return -6 * torch.tanh(sl.signed_distance(masks, truncate=8) / 2) * field
+    if form == "blurred":
+        blurred = F.avg_pool2d(masks.float(), 3, 1, 1, count_include_pad=False)
+        return 12 * torch.where(masks, blurred.amax(1, True) + 0.01, blurred) * field
+    logits = logits_of(masks)
+    logits[:, :, : labels.shape[2] // 2] *= 0.6
+    return logits
+
+
+@pytest.mark.parametrize("form", ["smooth", "blurred", "uneven"])
+def test_correct_but_unusual_structures_survive_varying_logits(heart_model, device, form):
+    truth = hearts(2, range(100, 106), device, max_angle=0, max_shift=0)
+    truth[:3][truth[:3] == 1] = 2
+    truth[:3, :, 26:32, 26:29] = 1  # a tiny ventricle
+    truth[3:, :, 28:33, 40:][truth[3:, :, 28:33, 40:] == 0] = 2  # a spur on the wall
+    logits = correct_logits(truth, form)
+    assert torch.equal(logits.argmax(1, True), truth.long())
+    refined = heart_model.refine(logits).argmax(1, True)
+    for label in (1, 2, 3):
+        assert (dice(refined == label, truth == label) > 0.98).all()
+    replaced = heart_model.refine(logits, strength=math.inf).argmax(1, True)
+    assert (dice(replaced == 2, truth == 2) < 0.95).all()
+
+
+def test_doubt_in_one_place_spares_an_unusual_part_elsewhere(model_2d, device):
+    truth, leak, logits = leaking(device)
+    spur = truth.roll(10, 2) & ~truth & ~leak
+    spur[..., :22] = spur[..., 28:] = spur[:, :, :42] = False
+    refined = model_2d.refine(torch.where(spur, 2.8, logits)) > 0
+    assert spur.sum() > 30
+    assert refined[spur].all()
+    assert (refined & leak).sum() < 0.5 * leak.sum()
+
+
+def test_a_pixel_that_hangs_on_by_a_corner_leaves_no_hole_in_its_neighbour(device):
+    options = {"spacing": SPACING[2], "pose": "moments", "cells": 600, "progress": False}
+    masks = kidney_masks(2, [*range(6), 100], max_angle=0, max_shift=0).long()
+    masks[:, :, 30:] *= 2
+    model, labels = (
+        sl.fit_shape_model(masks[:6], structures=[1, 2], **options),
+        masks[6:].to(device),
+    )
+    labels[0, 0, 30, 24] = labels[0, 0, 31, 25] = 1
+    assert topology(labels == 2) == (1, 1)
+    refined = model.refine(labels)
+    assert [topology(refined == label) for label in (1, 2)] == [(1, 0), (1, 0)]
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_gap_is_closed_beside_another_organ(model_2d, device, rows):
+    truth = kidney_masks(2, [100], device, max_angle=0).long()
+    labels = truth.clone()
+    labels[:, :, 30 : 30 + rows] = 0
+    labels[:, :, 30 : 30 + rows, : truth[0, 0, 30].argmax() + 2] = 2
+    refined = model_2d.refine(labels, labels=1)
+    assert topology(refined == 1) == (1, 0)
+    assert torch.equal(refined == 2, labels == 2)
+
+
+def test_a_skipped_slice_is_filled_in_an_organ_that_the_model_cannot_match(model_2d, device):
+    truth = torch.zeros(1, 1, *SHAPE[2], dtype=torch.bool, device=device)
+    truth[..., 4:56, 6:14] = truth[..., 4:12, 6:44] = True
+    labels = truth.clone()
+    labels[:, :, 44] = False
+    assert torch.equal(model_2d.refine(labels), truth)
 
 
 def test_a_gap_in_a_wall_is_closed_but_a_wide_opening_is_left(heart_model, device):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from shapeloss.shape_model.organs import Scene
-from shapeloss.shape_model.refinement.certainty import SURE, Classes
+from shapeloss.shape_model.refinement.certainty import WEAK, Classes
 from shapeloss.shape_model.refinement.crop import Crop
 from shapeloss.shape_model.refinement.prediction import Prediction, Voxels
 from shapeloss.shape_model.refinement.repair import Repair
@@ -40,7 +40,7 @@ def refine_case(
     if len(scene.volumes) == 0:
         return RefineReport(0, {}, {}, ("it holds none of the model's labels",))
     usual = certainty(scene.volumes.argmax(keepdims=True))
-    organs, strays = scene.sort(lambda group: certainty(group) >= SURE * usual)
+    organs, strays = scene.sort(lambda group: certainty(group) >= WEAK * usual)
     if not organs:
         return RefineReport(0, {}, {}, ("it holds only specks",))
 
@@ -62,13 +62,9 @@ def refine_case(
 
 
 def _correct(crop: Crop, prediction: Prediction, strength: float, usual: float) -> list[str]:
-    offsets = crop.offsets(strength, crop.certainty.doubt)
+    offsets = crop.offsets(strength)
     repair = Repair(crop, crop.labels_after(offsets))
-    if not repair.run() and crop.certainty.shortfall.any():
-        # The topology is still wrong, so the match gets a say near all surfaces too, if that helps.
-        wider = crop.offsets(strength, crop.certainty.shortfall)
-        if (second := Repair(crop, crop.labels_after(wider))).run():
-            offsets, repair = wider, second
+    repair.run()
     moved = offsets.ne(0).any(0).numpy()
     prediction.write(crop.voxels(moved), crop.classes.labels, offsets[:, moved])
     mended = repair.labels != prediction.labels[crop.box]

@@ -1,22 +1,30 @@
 """How sure a network is of each voxel, against how sure it usually is in the same case.
 
 So the logits' scale does not matter. Nor does their smoothness: every network is less sure near a
-surface, and a voxel is compared only with others as deep in its structure.
+surface, and a voxel is compared only with others as deep in its structure. One weak voxel proves
+little, so doubt takes a neighbourhood of them.
 """
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
 from shapeloss.distance import distance_map
 from shapeloss.shape_model.structures import Structures, select_labels
 
-# The network is sure of a voxel from this share of the usual margin on. At 1, a correct tumour
-# whose logits vary by 15% lost 5 points of Dice.
-SURE = 0.8
+# A margin is weak under this share of the usual one. Those of a correct prediction vary too, but
+# seldom by so much.
+WEAK = 0.5
+# From this share of the usual margin deep in its structure, a voxel never changes. So the surest
+# quarter of every structure stays.
+_SURE = 0.8
+# A neighbourhood reaches this many radii of the organ each way. Doubt begins and is full at these
+# mean weaknesses in it, where a margin of 0 counts 1. Networks trained on 10 scans average 0.02.
+_REACH, _LEAST_WEAKNESS, _FULL_WEAKNESS = 0.4, 0.002, 0.02
 # The usual margin is this quantile, since in a poor prediction the median voxel is unsure itself.
 _QUANTILE = 0.75
 # Logits level off within this many voxels of a surface. Depths count as equal to a quarter voxel.
@@ -63,15 +71,14 @@ class Certainty(NamedTuple):
     """Of the voxels around one organ.
 
     Attributes:
-        doubt: By how much each margin falls short of a sure one at its depth. It is scaled to the
-            margins deep in its structure.
-        shortfall: By how much it falls short of those, whatever its depth.
+        doubt: By how much each margin falls short of a sure one, where its neighbourhood is weak.
+        sure: Voxels whose margin is neither weak, nor less than its doubt.
         inside: The usual margin of the organ's voxels.
         outside: That of the background.
     """
 
     doubt: Tensor
-    shortfall: Tensor
+    sure: np.ndarray
     inside: float
     outside: float
 
@@ -82,9 +89,11 @@ def measure_certainty(
     own: np.ndarray,
     classes: Classes,
     spacing: tuple[float, ...],
+    radius: float,
 ) -> Certainty:
-    """The certainty in a crop, where the organ's voxels are `own`."""
-    (doubt, shortfall), outside = np.zeros((2, *margins.shape), margins.dtype), math.inf
+    """The certainty in a crop, where the organ's voxels are `own`, and its usual size `radius`."""
+    weakness, doubt = np.zeros((2, *margins.shape), margins.dtype)
+    deep, outside = np.zeros_like(own), math.inf
     for rows in classes.kinds:
         mask = select_labels(labels, np.take(classes.labels, rows)) & (own | (labels == 0))
         values = margins[mask]
@@ -92,12 +101,17 @@ def measure_certainty(
             continue
         usual = _usual(values)
         outside = usual if rows == [0] else outside
-        if values.min() < SURE * usual:
+        doubt[mask] = (_SURE * usual - values).clip(min=0)
+        if values.min() < WEAK * usual:
             local = _usual_by_level(values, _depth_levels(mask, spacing)).clip(1e-30, usual)
-            doubt[mask] = (SURE - values / local).clip(min=0) * usual
-            shortfall[mask] = (SURE * usual - values).clip(min=0)
-    inside = float(np.median(margins[own]))
-    return Certainty(torch.from_numpy(doubt), torch.from_numpy(shortfall), inside, outside)
+            weakness[mask] = (1 - values / (WEAK * local)).clip(min=0)
+            # A surface may pass through any voxel beside it, and a thin structure has no others.
+            deep |= scipy.ndimage.binary_erosion(mask, border_value=1)
+    window = [2 * round(_REACH * radius / step) + 1 for step in spacing]
+    around = scipy.ndimage.uniform_filter(weakness * deep, window) if deep.any() else 0
+    doubt *= np.clip((around - _LEAST_WEAKNESS) / (_FULL_WEAKNESS - _LEAST_WEAKNESS), 0, 1)
+    sure = (weakness == 0) & (doubt <= margins)
+    return Certainty(torch.from_numpy(doubt), sure, float(np.median(margins[own])), outside)
 
 
 def _usual(values: np.ndarray) -> float:

@@ -19,12 +19,13 @@ from shapeloss.shape_model.structures import select_labels
 if TYPE_CHECKING:
     from shapeloss.shape_model.model import ShapeModel
 
-# Evidence for the match grows linearly up to this many usual margins.
-_CERTAIN = 1.5
-# The match's say grows with the square of the distance from its surface, up to this many
-# truncations, where it is this many times the doubt. So near its surface, where the match itself is
-# unsure, it only smooths.
-_RAMP, _GAIN = 0.5, 16.0
+# Evidence for the match grows linearly up to this share of the background's usual margin. So an
+# organ that the network hardly sees is matched with the weak background around it. But it is never
+# fainter than a fifth of certain, as it would be where the background's logits bar it.
+_CERTAIN, _FAINTEST = 0.45, 0.2
+# The match's say grows with the distance from its surface, up to this many truncations, where it is
+# this many times the doubt. So near its surface, where the match itself is unsure, it only smooths.
+_RAMP, _GAIN = 0.7, 5.0
 # Shares of the prediction that must lie near the match, and of the match that it must cover, and
 # what is near, in truncations. Two organs of one size fail the first, and a speck the second.
 _LEAST_EXPLAINED, _LEAST_COVERED, _NEAR = 0.65, 0.25, 0.7
@@ -36,7 +37,6 @@ class Crop:
     Attributes:
         locked: Voxels of other organs, and of classes that the model does not describe.
         logits: Of the background and the labels of the model, `(K, *box)`.
-        sure: Voxels of which the network is as sure as usual.
         notes: Why its outline was left alone, if it was.
     """
 
@@ -57,9 +57,8 @@ class Crop:
         logits = prediction.logits(box, classes.labels)
         self.logits = logits[:-1]
         self.certainty = measure_certainty(
-            classes.margins(logits), self.labels, own, classes, spacing
+            classes.margins(logits), self.labels, own, classes, spacing, model.frame.radius
         )
-        self.sure = (self.certainty.doubt == 0).numpy()
         self.notes: list[str] = []
 
     def voxels(self, mask: np.ndarray) -> Voxels:
@@ -77,8 +76,7 @@ class Crop:
         if not knows_outline(model):
             self.notes.append("left its outline alone, since the model fits its own masks badly")
             return None
-        # The usual background must come out as certain, or it would count as a faint organ.
-        certain = min(_CERTAIN * self.certainty.inside, self.certainty.outside)
+        certain = min(_CERTAIN * self.certainty.outside, self.certainty.inside / _FAINTEST)
         log_odds = self.classes.log_odds(self.logits)[None] / max(certain, 1e-30)
         probability = log_odds.mul_(0.5).add_(0.5).clamp_(0, 1).mul_(visible)
         spacing = torch.tensor([self.spacing], dtype=torch.float32)
@@ -92,14 +90,14 @@ class Crop:
         self.notes.append("left its outline alone, since no plausible shape matches it")
         return None
 
-    def offsets(self, strength: float, doubt: Tensor) -> Tensor:
+    def offsets(self, strength: float) -> Tensor:
         """What to add to the logits `(K, *box)`: more, the deeper the match holds a class."""
+        doubt = self.certainty.doubt
         if (strength < math.inf and not doubt.any()) or self.match is None:
             return torch.zeros_like(self.logits)
         signs = 1 - 2 * self.classes.members.view(*self.classes.members.shape, *[1] * self.own.ndim)
         depths = torch.stack([(self.match * sign).amin(0) for sign in signs])
         support = (depths / _RAMP).clamp_(-1, 1)
-        support *= support.abs()
         support[self.classes.members[:, self._rightly_absent()].any(1)] = -1
         if strength == math.inf:
             offsets = support * self.certainty.inside - self._pooled()

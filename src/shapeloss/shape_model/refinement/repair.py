@@ -45,8 +45,8 @@ class Repair:
         ]
         return done + self._left
 
-    def run(self) -> bool:
-        """Mend what can be, and tell whether the topology is then the usual one."""
+    def run(self) -> None:
+        """Mend what can be."""
         for _ in range(_ROUNDS):
             before, self._left = self.labels.copy(), []
             for index in range(len(self.structures)):
@@ -55,7 +55,6 @@ class Repair:
                 self._mend_holes(index)
             if np.array_equal(before, self.labels):
                 break
-        return not self._left
 
     def _mend_pieces(self, index: int) -> None:
         count, pieces = self.model.topology.pieces[index], find_pieces(self._mask(index))
@@ -69,16 +68,18 @@ class Repair:
         if len(extra) == 0:
             return
         total, body = pieces.sizes.sum(), pieces.mask(main)
-        sure = _mostly(pieces, self.crop.sure & (self.labels == self.crop.labels))
+        sure = self._are_sure(pieces)
         # Small pieces go. So do all of a cloud of them, unless the network is sure.
         small = _smallest(pieces.sizes, _SMALL * total) | (~sure & (pieces.sizes < _SMALL * total))
         strays, kept = extra[small[extra]].tolist(), 0
         for piece in extra[~small[extra]].tolist():
             if not count.regular:  # a kidney may have two tumours
                 break
+            sizeable, part = pieces.sizes[piece] >= _SMALL * total, pieces.mask([piece])
+            if sizeable and self._fill_slice(body, part, index):
+                continue
             matched = self._is_matched(pieces, piece, index, _TOLERANCE)
-            sizeable = pieces.sizes[piece] >= _SMALL * total
-            if matched and sizeable and self._bridge(body, pieces.mask([piece]), index):
+            if matched and sizeable and self._bridge(body, part, index):
                 continue
             real = sure[piece] and (matched or self._may_be_real(pieces, main, piece))
             volume = pieces.sizes[piece] * np.prod(self.crop.spacing) / self.model.frame.volume
@@ -105,6 +106,20 @@ class Repair:
         box = grow_box(pieces.box([piece]), 1, self.labels.shape)
         return self.crop.locked[box][scipy.ndimage.binary_dilation(pieces.mask([piece], box))].any()
 
+    def _fill_slice(self, body: np.ndarray, piece: np.ndarray, index: int) -> bool:
+        """Join two pieces that face each other across one empty slice. That needs no match."""
+        both, empty = body | piece, (self.labels == 0) & ~self.crop.locked
+        for axis in range(both.ndim):
+            first, second, free = (np.moveaxis(mask, axis, 0) for mask in (body, piece, empty))
+            between = np.zeros_like(free)
+            between[1:-1] = (first[:-2] & second[2:] | second[:-2] & first[2:]) & free[1:-1]
+            facing, widest = (m.reshape(len(m), -1).sum(1).max() for m in (between, second))
+            if facing > widest / 2:
+                self._paint(np.moveaxis(between, 0, axis), both)
+                self._done["closed", "gap", index] += 1
+                return True
+        return False
+
     def _bridge(self, body: np.ndarray, piece: np.ndarray, index: int) -> bool:
         """Join two pieces by the shortest way, and by what the match holds between them."""
         way = self._distances(body) + self._distances(piece)
@@ -115,9 +130,11 @@ class Repair:
         between = (way <= 2 * gap) & (self.crop.match[index].numpy() < 0)
         between &= self._closing(body | piece, 2 * gap)
         bridge = (between | (way <= gap + 0.5 * min(self.crop.spacing))) & ~(body | piece)
-        if (bridge & self.crop.locked).any():  # a tumour may part a kidney
+        free = bridge & ~self.crop.locked
+        before, after = (len(find_pieces(body | piece | part).sizes) for part in (False, free))
+        if free.sum() < bridge.sum() / 2 or after >= before:  # a tumour may part a kidney
             return False
-        self._paint(bridge, body | piece)
+        self._paint(free, body | piece)
         self._done["closed", "gap", index] += 1
         return True
 
@@ -135,11 +152,14 @@ class Repair:
         if len(extra) == 0:
             return
         free = holes.count(self.crop.locked) == 0
-        allowed = ~_mostly(holes, self.crop.sure) | (count.surprise(count.usual + 1) >= _UNHEARD_OF)
-        # What is left of another structure by now is no stray piece of it.
-        empty = holes.count(self.labels != 0) == 0
-        allowed &= empty
-        filled = extra[(small & free & empty)[extra]].tolist()
+        doubted = ~self._are_sure(holes)
+        allowed = doubted | (count.surprise(count.usual + 1) >= _UNHEARD_OF)
+        # Voxels of another structure may go if they are its fringe: few of it, or doubted.
+        spare, share = np.ones_like(free), np.where(doubted, LARGE, _SMALL)
+        for label in self.crop.classes.labels[1:]:
+            spare &= holes.count(self.labels == label) <= share * (self.labels == label).sum()
+        allowed &= spare
+        filled = extra[(small & free & spare)[extra]].tolist()
         large = extra[(~small & free)[extra]].tolist()
         matched = [
             hole for hole in large if allowed[hole] and self._is_matched(holes, hole, index, 0)
@@ -179,6 +199,11 @@ class Repair:
             return "between structures"
         return f"in {name_structure(self.structures[index])}"
 
+    def _are_sure(self, pieces: Pieces) -> np.ndarray:
+        """Marks the pieces in most of which the network is sure of the present label."""
+        sure = self.crop.certainty.sure & (self.labels == self.crop.labels)
+        return pieces.count(sure) > pieces.sizes / 2
+
     def _is_matched(self, pieces: Pieces, piece: int, index: int, tolerance: float) -> bool:
         """Whether most of a piece lies in the match of a structure."""
         if self.crop.match is None:
@@ -205,11 +230,6 @@ class Repair:
 
     def _closing(self, mask: np.ndarray, radius: float) -> np.ndarray:
         return mask | (self._distances(self._distances(mask) > radius) > radius)
-
-
-def _mostly(pieces: Pieces, mask: np.ndarray) -> np.ndarray:
-    """Booleans that mark the pieces that lie mostly in `mask`."""
-    return pieces.count(mask) > pieces.sizes / 2
 
 
 def _smallest(sizes: np.ndarray, budget: float) -> np.ndarray:
