@@ -68,13 +68,15 @@ class Repair:
         if len(extra) == 0:
             return
         total, body = pieces.sizes.sum(), pieces.mask(main)
-        sure = self._are_sure(pieces)
+        sure = self._are_sure(pieces) & ~self._are_doubted_specks(pieces)
+        often_more = count.is_common(len(main) + 1)
         # Small pieces go. So do all of a cloud of them, unless the network is sure.
         small = _smallest(pieces.sizes, _SMALL * total) | (~sure & (pieces.sizes < _SMALL * total))
         strays, kept = extra[small[extra]].tolist(), 0
         for piece in extra[~small[extra]].tolist():
-            if not count.regular:  # a kidney may have two tumours
-                break
+            # A kidney may have two tumours. A chamber may be absent, but is seldom in two pieces.
+            if not count.regular and (sure[piece] or often_more or self.crop.match is None):
+                continue
             sizeable, part = pieces.sizes[piece] >= _SMALL * total, pieces.mask([piece])
             if sizeable and self._fill_slice(body, part, index):
                 continue
@@ -203,6 +205,12 @@ class Repair:
         """Marks the pieces in most of which the network is sure of the present label."""
         sure = self.crop.certainty.sure & (self.labels == self.crop.labels)
         return pieces.count(sure) > pieces.sizes / 2
+
+    def _are_doubted_specks(self, pieces: Pieces) -> np.ndarray:
+        """A structure of mere specks sets no standard of certainty, so any doubt in one counts."""
+        doubted = pieces.count(self.crop.certainty.doubt.numpy() > 0) > 0
+        doubted &= pieces.sizes < _SMALL * self.crop.own.sum()
+        return doubted & (doubted.any() and self.crop.match is not None)  # it may be a tumour
 
     def _is_matched(self, pieces: Pieces, piece: int, index: int, tolerance: float) -> bool:
         """Whether most of a piece lies in the match of a structure."""
