@@ -5,9 +5,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.anatomy import cost, faults, gains, harm, rebuild
+from benchmarks.anatomy import cost, faults, gains, harm, pairs, pieces, rebuild
 
-PARTS = {"rebuild": rebuild, "harm": harm, "gains": gains, "faults": faults, "cost": cost}
+PARTS = {
+    part.__name__.rpartition(".")[2]: part
+    for part in (gains, harm, pieces, cost, faults, rebuild, pairs)
+}
 
 
 def main(arguments: list[str] | None = None) -> None:

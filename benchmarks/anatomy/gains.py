@@ -11,79 +11,58 @@ import torch
 from scipy import ndimage, stats
 from torch import Tensor
 
-import benchmarks.accuracy.arms  # noqa: F401 (registers them)
-from benchmarks.accuracy.registry import get_arm
-from benchmarks.accuracy.tasks import load_task
+from benchmarks.accuracy.tasks import Task
 from benchmarks.accuracy.training import arm_logits
-from benchmarks.anatomy.data import Case, fitted
-from benchmarks.anatomy.networks import echo_logits, labelled_frames
 from benchmarks.anatomy.tables import table
-from benchmarks.datasets import ECHO
 from benchmarks.differences import paired_difference
 from shapeloss import ShapeModel, metrics
 
-SEEDS = (0, 1, 2)
-TASKS = ("echo-10", "hippocampus-8", "kidney-10", "heads-20")
+SEEDS = range(5)
+TASKS = ("echo-10", "hippocampus-8", "kidney-10")
 LARGEST = "Largest pieces"
+# What a tuned threshold may add to the background's logit: thresholds from 0.001 to 0.95.
+SHIFTS = np.arange(-7, 3.1, 1.0)
 
 
 class Trial(NamedTuple):
-    """One network's predictions, with shape models by the name of their masks."""
+    """One network's predictions, and the shape model of the masks that it was trained on."""
 
     patients: list[str]
     logits: Tensor
     truth: np.ndarray
-    structures: list[tuple[int, ...]]
+    structures: range
     spacing: tuple[float, ...]
-    models: dict[str, ShapeModel]
+    model: ShapeModel
 
 
 def run(data: Path, split: str) -> str:
     gains, ranks = [], []
-    for task in TASKS:
+    for task in (Task(name, data) for name in TASKS):
         scores, correlations = defaultdict(list), []
         for seed in SEEDS:
-            trial = load_trial(task, data, split, seed)
-            for arm, labels in _arms(trial):
-                scores[arm].append(measure(labels, trial))
+            trial, shift = (
+                load_trial(task, split, seed),
+                _tune(load_trial(task, "validation", seed)),
+            )
+            for method, labels in _methods(trial, shift):
+                scores[method].append(measure(labels, trial))
             correlations.append(_correlations(trial, scores["The network"][-1][:, 0]))
-        by_patient = {
-            arm: _by_patient(np.array(rows), trial.patients) for arm, rows in scores.items()
-        }
-        gains += [
-            [task, arm, *_cells(rows, by_patient[LARGEST])] for arm, rows in by_patient.items()
-        ]
-        ranks.append([task, *(f"{value:.2f}" for value in np.mean(correlations, 0))])
+        means = {name: _by_patient(np.array(rows), trial.patients) for name, rows in scores.items()}
+        gains += [[task.name, name, *_cells(rows, means[LARGEST])] for name, rows in means.items()]
+        ranks.append([task.name, *(f"{value:.2f}" for value in np.mean(correlations, 0))])
     return "\n\n".join(
         [
-            table(["Task", "Arm", "Dice", "HD95", "Right topology"], gains, 2),
+            table(["Task", "Method", "Dice", "HD95", "Right topology"], gains, 2),
             table(["Task", "`score`", "The network's confidence", "Both"], ranks),
         ]
     )
 
 
-def load_trial(task: str, data: Path, split: str, seed: int) -> Trial:
-    if task == "echo-10":
-        parts = ECHO.load(data)
-        cases, logits = getattr(parts, split), echo_logits(parts, seed, split)
-        spacing, structures = (1.0, 1.0), [(1,), (2,), (3,)]
-        masks = {
-            f"own-{seed}": labelled_frames(parts, seed).labels[:, 0],
-            "other": parts.masks.labels[:, 0],
-        }
-    else:
-        dense = load_task(task, data)
-        cases, spacing = getattr(dense, split), dense.spacing
-        logits = arm_logits(dense, get_arm("dice-ce"), seed, cases.images)
-        structures = [tuple(range(1, dense.dataset.classes))]
-        masks = {"own": dense.labelled_masks, "other": dense.other_masks}
-    models = {
-        name.partition("-")[0]: fitted(
-            f"{task}_{name}", [Case("", mask, spacing) for mask in maps], structures=structures
-        )
-        for name, maps in masks.items()
-    }
-    return Trial(cases.patients, logits, cases.labels[:, 0].numpy(), structures, spacing, models)
+def load_trial(task: Task, split: str, seed: int) -> Trial:
+    cases, structures = getattr(task.parts, split), range(1, task.dataset.classes)
+    logits, truth = arm_logits(task, "dice-ce", seed, cases.images), cases.labels[:, 0].numpy()
+    model = task.shape_model(seed, "moments")
+    return Trial(cases.patients, logits, truth, structures, task.spacing, model)
 
 
 def measure(predictions: np.ndarray, trial: Trial) -> np.ndarray:
@@ -91,7 +70,7 @@ def measure(predictions: np.ndarray, trial: Trial) -> np.ndarray:
     diagonal = math.hypot(*np.multiply(trial.truth.shape[1:], trial.spacing))
     rows = []
     for labels, truth in zip(predictions, trial.truth, strict=True):
-        pairs = [(np.isin(labels, s), np.isin(truth, s)) for s in trial.structures]
+        pairs = [(labels == label, truth == label) for label in trial.structures]
         dice = np.mean([100 * metrics.dice(*pair) for pair in pairs])
         # An empty prediction is as far off as the image allows.
         hd95 = np.mean(
@@ -101,18 +80,38 @@ def measure(predictions: np.ndarray, trial: Trial) -> np.ndarray:
     return np.array(rows)
 
 
-def _arms(trial: Trial) -> Iterator[tuple[str, np.ndarray]]:
-    labels = trial.logits.argmax(1)
+def _methods(trial: Trial, shift: float) -> Iterator[tuple[str, np.ndarray]]:
+    labels, largest = trial.logits.max(1).indices, _largest(trial, 0)
     yield "The network", labels.numpy()
-    yield LARGEST, np.array([_largest(case, trial.structures) for case in labels.numpy()])
-    options = {"spacing": trial.spacing}
-    yield "`refine` on labels", trial.models["own"].refine(labels, **options).numpy()
-    for name, model in trial.models.items():
-        yield f"`refine`, {name} masks", model.refine(trial.logits, **options).argmax(1).numpy()
+    yield LARGEST, largest
+    yield "Largest pieces, holes filled", np.array([_filled(c, trial.structures) for c in largest])
+    yield "Tuned threshold, largest pieces", _largest(trial, shift)
+    yield "`refine` on labels", trial.model.refine(labels).numpy()
+    yield "`refine`", trial.model.refine(trial.logits).max(1).indices.numpy()
 
 
-def _largest(labels: np.ndarray, structures: list[tuple[int, ...]]) -> np.ndarray:
-    return labels * np.any([metrics.largest_component(np.isin(labels, s)) for s in structures], 0)
+def _tune(trial: Trial) -> float:
+    """The shift with the best mean Dice after keeping the largest pieces, from coarse to fine."""
+
+    def dice(shift: float) -> float:
+        pairs = list(zip(_largest(trial, shift), trial.truth, strict=True))
+        return np.mean([metrics.dice(a == k, b == k) for a, b in pairs for k in trial.structures])
+
+    coarse = max(SHIFTS, key=dice)
+    return max((coarse - 0.5, coarse, coarse + 0.5), key=dice)
+
+
+def _largest(trial: Trial, shift: float) -> np.ndarray:
+    cases = torch.cat([trial.logits[:, :1] + shift, trial.logits[:, 1:]], 1).max(1).indices.numpy()
+    return np.array(
+        [sum(k * metrics.largest_component(case == k) for k in trial.structures) for case in cases]
+    )
+
+
+def _filled(labels: np.ndarray, structures: range) -> np.ndarray:
+    for label in structures:
+        labels = np.where(ndimage.binary_fill_holes(labels == label), label, labels)
+    return labels
 
 
 def _is_solid(mask: np.ndarray) -> bool:
@@ -122,12 +121,11 @@ def _is_solid(mask: np.ndarray) -> bool:
 
 def _correlations(trial: Trial, dice: np.ndarray) -> list[float]:
     """Spearman's with the Dice. Confidence is the Dice that the probabilities themselves expect."""
-    labels, probabilities = trial.logits.argmax(1), trial.logits.softmax(1)
-    plausible = -trial.models["own"].score(labels, spacing=trial.spacing).numpy()
+    labels, probabilities = trial.logits.max(1).indices, trial.logits.softmax(1)
+    plausible = -trial.model.score(labels, spacing=trial.spacing).numpy()
     confident = 0
-    for structure in trial.structures:
-        soft = probabilities[:, structure].sum(1).flatten(1)
-        hard = torch.isin(labels, torch.tensor(structure)).flatten(1)
+    for label in trial.structures:
+        soft, hard = probabilities[:, label].flatten(1), (labels == label).flatten(1)
         confident += (2 * (soft * hard).sum(1) / (soft.sum(1) + hard.sum(1))).numpy()
     both = stats.rankdata(plausible) + stats.rankdata(confident)
     return [stats.spearmanr(guess, dice).statistic for guess in (plausible, confident, both)]
