@@ -60,6 +60,19 @@ def test_nested_structures_stay_nested(device):
     assert model.label_map().unique().tolist() == [0, 1, 2, 3]
 
 
+def test_a_thin_wall_whose_place_varies_has_no_gap_in_the_mean():
+    y, x = np.indices((72, 64))
+    ring = np.hypot(y - 44, x - 32)
+    masks = [
+        np.select([ring < 11, ring < 14, np.hypot(y - 30, x - 32) < size], [1, 2, 3])
+        for size in np.linspace(8, 20, 12)
+    ]
+    model = sl.fit_shape_model(masks, structures=[1, 2, 3], pose="moments", cells=3000)
+    assert euler_number(model.basis.mean[1].numpy() < 0, 2) > 0  # the plain average is open
+    labels = model.label_map().numpy()
+    assert ndimage.binary_fill_holes(labels == 2)[labels == 1].all()
+
+
 def test_the_topology_is_recorded(heart_model):
     assert [count.usual for count in heart_model.topology.pieces] == [1, 1, 1, 1]
     assert [count.usual for count in heart_model.topology.holes] == [0, 1, 0, 0]

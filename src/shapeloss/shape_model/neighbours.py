@@ -37,7 +37,7 @@ def reconcile(sdm: Tensor, summary: FitSummary, truncation: float) -> Tensor:
         level = per_sample(given[first].detach().flatten(1).amax(1), given[first])
         space = given[first] + given[second] - _WIDEST_WALL * level.clamp(max=truncation)
         between = torch.maximum(space, -torch.minimum(given[first], given[second]))
-        given[wall] = torch.minimum(given[wall], between)
+        given[wall] = torch.where(between < 0, torch.minimum(given[wall], between), given[wall])
     maps = list(given)
     for own, other in apart:
         if other in summary.neighbours[own]:
