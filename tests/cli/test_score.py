@@ -10,7 +10,7 @@ import torch
 from phantoms import SPACING, distances, fit_kidneys, kidney, turn
 from scipy.ndimage import binary_dilation, binary_erosion
 
-from shapeloss import ShapeModel
+from shapeloss import ShapeModel, fit_shape_model
 from shapeloss.cli.text import as_csv, as_table
 
 SCORE = ("score", "model.safetensors", "masks", "--csv", "scores.csv")
@@ -90,6 +90,21 @@ def test_a_model_remembers_its_label_and_says_what_is_wrong(shapeloss, save_mask
     assert next(iter(rows)) == "single"
     assert "1 organ in place of 2" in rows["single"]["note"]
     assert (rows["0"]["organs"], float(rows["0"]["volume"])) == ("2", 5 * np.sum(pair(0) == 2))
+
+
+def test_a_model_of_crops_takes_the_number_of_organs_from_the_folder(shapeloss, save_mask):
+    masks = [kidney(2, seed).mask for seed in range(8)]
+    crops = [mask[mask.any(1)][:, mask.any(0)] for mask in masks]
+    options = {"spacing": SPACING[2], "pose": "moments", "cells": 600, "progress": False}
+    fit_shape_model(crops, **options).save("model.safetensors")
+    for seed in range(3):
+        save_mask(str(seed), np.hstack(masks[seed : seed + 2]))
+    save_mask("single", np.hstack([masks[0], 0 * masks[0]]))
+    assert "Most files hold 2 organs" in shapeloss(*SCORE)
+    name, row = next(iter(read_scores().items()))
+    assert (name, row["note"].split(";")[0]) == ("single", "1 organ in place of 2")
+    shapeloss(*SCORE, "--instances", 1)
+    assert list(read_scores())[-1] == "single"
 
 
 def test_an_unusual_place_counts_only_when_asked(shapeloss, save_mask, egg_model, egg):

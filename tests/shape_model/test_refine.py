@@ -177,6 +177,20 @@ def test_a_gap_is_closed_beside_another_organ(model_2d, device, rows):
     assert torch.equal(refined == 2, labels == 2)
 
 
+def test_a_structure_that_may_be_absent_loses_a_doubted_second_piece_only(device):
+    masks = hearts(2, range(20))
+    masks[::4][masks[::4] == 3] = 0
+    options = {"spacing": SPACING[2], "pose": "moments", "cells": 1000, "progress": False}
+    model = sl.fit_shape_model(masks, structures=[1, 2, 3], **options)
+    truth = hearts(2, [100], device, max_angle=0, max_shift=0)
+    labels = truth.clone()
+    labels[..., 24:29, 26:31] = 3
+    logits = one_hot(labels)
+    assert torch.equal(model.refine(logits), logits)
+    logits[:, 1, 24:29, 26:31] = 3
+    assert torch.equal(model.refine(logits, strength=0.01).argmax(1, True), truth.long())
+
+
 def test_a_skipped_slice_is_filled_in_an_organ_that_the_model_cannot_match(model_2d, device):
     truth = torch.zeros(1, 1, *SHAPE[2], dtype=torch.bool, device=device)
     truth[..., 4:56, 6:14] = truth[..., 4:12, 6:44] = True

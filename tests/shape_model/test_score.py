@@ -72,8 +72,18 @@ def test_a_model_of_crops_accepts_a_pair_and_counts_when_told(device):
     pair = kidney_pair(2, 101, device)
     single = painted(pair, False, slice(SHAPE[2][1], None))
     assert model.score(pair) < 2
-    assert "give instances" in str(model.explain(pair)[0])
+    assert "pass instances" in str(model.explain(pair)[0])
     assert model.score(single, instances=2) > model.score(pair, instances=2) + 2
+
+
+def test_a_structure_that_is_often_absent_is_not_missed(heart_model, device):
+    masks = hearts(2, [*range(20), 100])
+    masks[::4][masks[::4] == 3] = 0
+    options = {"spacing": SPACING[2], "pose": "moments", "cells": 1000, "progress": False}
+    model = sl.fit_shape_model(masks[:20], structures=[1, 2, 3], **options)
+    (report,), (strict,) = (m.explain(masks[20:].to(device)) for m in (model, heart_model))
+    assert not report.unusual
+    assert "label 3 has 0 pieces in place of 1" in strict.reasons
 
 
 def test_few_clean_cases_pass_the_threshold_in_any_rotation(heart_model, device):

@@ -1,6 +1,7 @@
 """`shapeloss score`: which label files look wrong, and why."""
 
 import math
+import statistics
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -21,6 +22,7 @@ from shapeloss.io.cases import Case
 from shapeloss.io.labels import labels_in
 from shapeloss.io.organs import CUT, EMPTY, refuse_ignore_label
 from shapeloss.shape_model.classes import named_structures
+from shapeloss.shape_model.explanation import UNCOUNTED, saw_only_crops
 from shapeloss.shape_model.instances import Instance, distance_maps, split_instances
 from shapeloss.shape_model.model import ShapeModel
 from shapeloss.shape_model.structures import select_labels
@@ -47,7 +49,7 @@ def score(
     labels: options.Labels = None,
     instances: Annotated[
         int | None,
-        Option(min=1, help="The organs that each file should hold; by default as in the fit."),
+        Option(min=1, help="The organs in each file; by default as in the fit, or in most files."),
     ] = None,
     check_position: Annotated[
         bool,
@@ -69,11 +71,15 @@ def score(
     cases = find_cases(loaded, folder, pattern, segment, spacing)
     if output is not None:
         options.check_output(output, ".csv", [model, *cases.paths.values()])
-    scorer = _Scorer(
-        loaded, chosen or ([1] if segment else None), instances, check_position, torch_device
-    )
+    scorer = _Scorer(loaded, chosen or ([1] if segment else None), check_position, torch_device)
     batch = Batch(cases.paths)
-    scored = dict(batch.map("Scoring", lambda name: scorer.measure(cases.read(name))))
+    scored = dict(batch.map("Scoring", lambda name: scorer.measure(cases.read(name), instances)))
+    counts = {name: int(row["organs"]) for name, (row, _) in scored.items()}
+    usual = max(statistics.multimode(counts.values()), default=0)
+    # Crops do not show how many organs a scan has, but the folder does.
+    inferred = instances is None and saw_only_crops(loaded) and usual > 1
+    for name in (name for name, count in counts.items() if inferred and count != usual):
+        scored[name] = scorer.measure(cases.read(name), usual)
     rows: list[Row] = [{"file": name, **row} for name, (row, _) in scored.items()]
     rows.sort(key=lambda row: -float(row["unusualness"]))
     if output is not None:  # first, since a reader such as `head` may close the pipe
@@ -84,6 +90,8 @@ def score(
     unusual = sum(float(row["unusualness"]) > limit for row, limit in scored.values())
     limits = " or ".join(sorted({f"{limit:.2f}" for _, limit in scored.values()}))
     print(f"\n{unusual} of {len(rows)} are above the model's threshold of {limits}.")
+    if inferred:
+        print(f"Most files hold {usual} organs, so all should. --instances sets that number.")
     batch.finish()
 
 
@@ -92,18 +100,15 @@ class _Scorer:
         self,
         model: ShapeModel,
         labels: list[int] | None,
-        instances: int | None,
         check_position: bool,
         device: torch.device,
     ) -> None:
         self.model, self.device = model, device
-        self.explain = partial(
-            model.explain, labels=labels, instances=instances, check_position=check_position
-        )
+        self.explain = partial(model.explain, labels=labels, check_position=check_position)
         self.structures = named_structures(model.summary, labels, binary=False)
         self.readout = PoseReadout(model.summary)
 
-    def measure(self, case: Case) -> tuple[Row, float]:
+    def measure(self, case: Case, instances: int | None) -> tuple[Row, float]:
         """A file's row and threshold. The pose is that of its largest organ, or worst slice."""
         images, found = images_of(case, self.model), labels_in(case.labels)
         if self.structures is None:
@@ -114,7 +119,7 @@ class _Scorer:
             held = sum(select_labels(maps, labels).any((1, 2)) * 1 for labels in structures)
             first, last = np.flatnonzero(held == np.max(held))[[0, -1]]
             rows, threshold = list(range(first, last + 1)), volume_threshold(self.model)
-        reports = self.explain(images.labels[rows], spacing=images.spacing)
+        reports = self.explain(images.labels[rows], spacing=images.spacing, instances=instances)
         row, report = max(zip(rows, reports, strict=True), key=lambda pair: pair[1].score)
 
         whole = maps[row] if images.axis is not None else case.file.beside_other_segments(maps[row])
@@ -123,7 +128,8 @@ class _Scorer:
         if organs:
             pose = self._pose(organs[0], whole.shape, images.spacing)
             numbers = {name: value.item() for name, value in self.readout.numbers(pose).items()}
-            notes = [*report.reasons, *[CUT] * any(organ.cut for organ in organs)]
+            notes = [reason for reason in report.reasons if reason != UNCOUNTED]
+            notes += [CUT] * any(organ.cut for organ in organs)
             notes += ["mirrored"] * bool(self.readout.tells_hands and self.readout.mirrored(pose))
         voxels = np.count_nonzero(select_labels(case.labels, set().union(*structures)))
         return {

@@ -36,6 +36,8 @@ _CROP_WIDTH = 1.8
 # A position counts from this many standard deviations, which 3% of organs reach in 3D.
 _USUAL_SHIFT = 3.0
 
+UNCOUNTED = "a model of crops does not count organs: pass instances"
+
 Reasons = list[tuple[float, str]]
 
 
@@ -131,8 +133,8 @@ def _explain(
     texts = [text for weight, text in sorted(reasons, reverse=True) if weight >= _NOTABLE]
     if unusual and not texts:
         texts = [max(reasons)[1]]
-    if len(groups) > 1 and instances is None and _saw_only_crops(model):
-        texts.append(f"the model cannot know if {len(groups)} organs are right: give instances")
+    if len(groups) > 1 and instances is None and saw_only_crops(model):
+        texts.append(UNCOUNTED)
     return ScoreReport(score, unusual, len(groups), min(overlaps), tuple(texts))
 
 
@@ -140,12 +142,12 @@ def _count_organs(model: "ShapeModel", groups: list[np.ndarray], instances: int 
     if instances is not None:
         text = f"{plural(len(groups), 'organ')} in place of {instances}"
         return [(_WRONG_COUNT, text)] * (len(groups) != instances)
-    if _saw_only_crops(model):  # a piece that is no organ still shows in its shape's score
+    if saw_only_crops(model):  # a piece that is no organ still shows in its shape's score
         return []
     return _miscount(model.topology.organs, len(groups), "organ", "")
 
 
-def _saw_only_crops(model: "ShapeModel") -> bool:
+def saw_only_crops(model: "ShapeModel") -> bool:
     """Whether the fit says nothing of how many organs a whole image has. Format 1 does not."""
     extents, frame = model.summary.extents, model.frame
     if extents is None:
