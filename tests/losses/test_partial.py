@@ -84,7 +84,6 @@ def test_one_slice_cuts_a_cylinder_down_to_an_organ(model_3d):
     predicted = masks.clone()
     predicted[:, 16:22, :, 12:17] = 1
     taught = lesson(model_3d, predicted, labels, spacing=SPACING[3])
-    assert (taught[:, :, 16] != 1).all(), "the drawn slice teaches for itself"
     taught = torch.where(taught < 0, predicted, taught)
     assert dice(taught > 0, masks > 0).mean() > dice(predicted > 0, masks > 0).mean() + 0.03
 
@@ -103,6 +102,33 @@ def test_a_second_organ_that_is_expected_or_labelled_is_not_taught_as_background
     if instances == 2 and both_clicked:
         assert dice(taught > 0, pair > 0) > 0.85
         assert (taught >= 0).all()
+
+
+def test_labels_on_two_organs_in_some_images_protect_the_unlabelled_one_in_others(model_2d):
+    organs = [kidney_masks(2, range(start, start + 8))[:, 0].long() for start in (100, 110)]
+    pairs, labels = torch.cat(organs, 2), torch.cat([clicked(organ) for organ in organs], 2)
+    one_each = labels.clone()
+    one_each[:, :, organs[0].shape[2] :] = -100
+    some_with_two = torch.cat([labels[:2], one_each[2:]])
+    erased = []
+    for given in (one_each, some_with_two):
+        taught = lesson(model_2d, pairs, given, spacing=SPACING[2], calls=8)[2:]
+        first, second = taught.chunk(2, 2)
+        assert dice(first > 0, organs[0][2:] > 0).mean() > 0.85
+        erased.append((second[organs[1][2:] > 0] == 0).float().mean())
+    assert erased[0] > 0.9, "with no sign of a second organ, it is a false positive"
+    assert erased[1] < 0.1
+
+
+def test_thin_predictions_are_taught_at_the_volume_of_the_masks(model_3d):
+    masks = kidney_masks(3, range(8))[:, 0].long()
+    thin = (sl.signed_distance(masks[:, None] > 0, spacing=SPACING[3])[:, 0] < -2.1).long()
+    teacher = Teacher(model_3d, 1)
+    spacing, marks = torch.tensor(SPACING[3]).expand(8, -1), clicked(thin, 1)[:, None]
+    for _ in range(3):
+        teacher(3.0 * thin[:, None] - 1.5, (marks > 0).float(), marks >= 0, spacing, True)
+    assert thin.sum() < 0.85 * masks.sum()
+    assert teacher.population.growth > 0.005
 
 
 @pytest.mark.parametrize("fault", ["background alone", "a missing structure", "half out of view"])
@@ -139,7 +165,7 @@ def test_the_state_moves_only_in_training_and_survives_a_nan():
     assert criterion(logits * torch.nan, labels).isnan()
     resumed = sl.PartialLabelLoss(acorn_model(), ramp_steps=2)
     resumed.load_state_dict(criterion.state_dict())
-    assert criterion.teachers[0].moments[0].any()
+    assert criterion.teachers[0].population.moments[0].any()
     torch.testing.assert_close(
         gradient(resumed, logits, labels), gradient(criterion, logits, labels)
     )

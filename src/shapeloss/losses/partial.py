@@ -57,7 +57,7 @@ class PartialLabelLoss(ModelLoss):
         *,
         spacing: Spacing | None = None,
         ignore_index: int = -100,
-        weight: float = 2.0,
+        weight: float = 1.0,
         ramp_steps: int = 150,
         instances: int | None = None,
         sigmoid: bool = False,

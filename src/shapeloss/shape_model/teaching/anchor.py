@@ -14,14 +14,12 @@ from shapeloss.shape_model.teaching.coarse_model import CoarseModel, Shape
 _STEPS = 3
 # How far the network's surface is thought to err, in radii. A third of this gives better masks and
 # worse networks, which average out a click's noise but learn slowly from a timid correction.
-_PLAY = 0.1
+_PLAY = 0.12
 # A label pulls until it lies about this many radii inside its structure: far for a lone click,
 # which is more likely in the middle than at the edge, and little on a drawn outline.
 _LONE_MARGIN, _OUTLINE_MARGIN = 0.1, 0.03
 # Labels near the surface repeat each other: however many cells they fill, they count as this many.
 _INDEPENDENT_CELLS = 8
-# Within this many radii of a scribble or a slice, the labels teach better than the model.
-_LINE_REACH = 0.3
 
 
 class AlignedLabels(NamedTuple):
@@ -37,11 +35,13 @@ class Anchor(Module):
     Attributes:
         root: Of the prior's covariance, `(P, P)`.
         slopes: The model's, along the rows of `root`.
+        border: 1 in the outermost cells, which also take the labels beyond them.
     """
 
     root: Tensor
     slopes: Tensor
     cells: Tensor
+    border: Tensor
 
     def __init__(self, model: CoarseModel) -> None:
         super().__init__()
@@ -51,6 +51,9 @@ class Anchor(Module):
         self.register_state("root", root, saved=False)
         self.register_state("slopes", root @ model.slopes, saved=False)
         self.register_state("cells", torch.tensor(model.shape).float(), saved=False)
+        inner = root.new_zeros([size - 2 for size in model.shape])
+        border = F.pad(inner, [1, 1] * inner.ndim, value=1.0)
+        self.register_state("border", border.flatten(), saved=False)
 
     def align(self, pose: Pose, truth: Tensor, known: Tensor, spacing: Tensor) -> AlignedLabels:
         """Add each labelled voxel to its cell, since sampling the image would miss most clicks."""
@@ -85,12 +88,6 @@ class Anchor(Module):
             odds, change = odds.addcmul_(share, effect, value=-1), change + share * pull
         return self.model.move(shape, change @ self.root)
 
-    def line_nearby(self, labels: AlignedLabels) -> Tensor:
-        """1 in the cells `(B, 1, cells)` near a scribble or a slice, and not just near a click."""
-        reach = max(round(_LINE_REACH * self.model.frame.radius / self.model.step), 1)
-        counts = labels.labelled.unflatten(2, self.model.shape)
-        for axis in range(2, counts.ndim):
-            padded = F.pad(counts, [0, 0] * (counts.ndim - 1 - axis) + [reach + 1, reach])
-            sums, length = padded.int().cumsum(axis), counts.shape[axis]
-            counts = sums.narrow(axis, 2 * reach + 1, length) - sums.narrow(axis, 0, length)
-        return (counts > max(reach, 3)).flatten(2).float()
+    def marked_beyond(self, labels: AlignedLabels) -> Tensor:
+        """Whether `(B,)` a structure is labelled outside the frame, and so on another organ."""
+        return (labels.inside * self.border).flatten(1).amax(1) > 0

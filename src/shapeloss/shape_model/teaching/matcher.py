@@ -15,15 +15,17 @@ from shapeloss.geometry.sampling import centred_positions, resample
 from shapeloss.shape_model.teaching.coarse_model import CoarseModel, Shape
 
 # The lengths of the Gauss-Newton steps. Full ones swing about a thin wall.
-_RATES = (1.0, 0.8, 0.6)
+_RATES = (1.0, 0.7)
 # Nothing pulls at the surface from further off than this, in truncations.
 _BAND = 0.8
 # Moving the whole surface by this many radii costs as much as one standard deviation of a mode.
-_PLAY = 0.016
+_PLAY = 0.012
 # Keeps a step short where the surface does not pin the pose down, as on a ball.
 _DAMPING = 0.01
 # The first guess sees this many half lengths of the frame around the labels, and so no far blob.
 _WINDOW = 1.3
+# From a label at one end of the organ to its centroid.
+_RECENTRINGS = 2
 # A match counts if this share of it is in view, and if each structure has a label or is predicted
 # on this share of its match. Otherwise the organ is cut, or the image lacks a structure.
 _LEAST_VISIBLE, _LEAST_PREDICTED = 0.9, 0.25
@@ -60,19 +62,20 @@ class Matcher(Module):
             self.register_state(name, table.float(), saved=False)
 
     def forward(
-        self, evidence: Tensor, marks: Tensor, spacing: Tensor, log_scale: Tensor, several: bool
+        self, evidence: Tensor, marks: Tensor, spacing: Tensor, log_scale: Tensor
     ) -> tuple[Shape, Tensor]:
         """The shape that fits the evidence around the marks, and whether `(B,)` it counts.
+
+        If the marks lie on several organs, it takes one of them.
 
         Args:
             evidence: The probability `(B, C, *S)` of each structure.
             marks: The same where it is labelled, and 0 elsewhere.
             spacing: `(B, D)`.
             log_scale: The usual one.
-            several: Whether the marks may belong to several organs, of which it takes one.
         """
         model, frame = self.model, self.model.frame
-        shape = self._first_guess(evidence, marks.amax(1, keepdim=True), spacing, several)
+        shape = self._first_guess(evidence, marks.amax(1, keepdim=True), spacing)
         # The last channel says what is in view; beyond the border nothing is known.
         padded = F.pad(torch.cat([evidence, torch.ones_like(marks[:, :1])], 1), [1, 1] * frame.dims)
         for rate in _RATES:
@@ -92,22 +95,20 @@ class Matcher(Module):
         found = alike & (shape.pose.scale > model.scales[0])
         return shape, labelled.any(1) & present.all(1) & in_view & found
 
-    def _first_guess(
-        self, evidence: Tensor, marks: Tensor, spacing: Tensor, several: bool
-    ) -> Shape:
+    def _first_guess(self, evidence: Tensor, marks: Tensor, spacing: Tensor) -> Shape:
         """The mean shape, at the centroid, axes and size of the evidence near the marks."""
         frame, size, whole = self.model.frame, marks.shape[2:], evidence.amax(1, keepdim=True)
         axes = [centred_positions(n, marks) * spacing[:, axis, None] for axis, n in enumerate(size)]
         reach = _WINDOW * max(frame.shape) * frame.step / 2
-        if several:  # the centroid of all marks would lie between the organs
-            index, first = marks.flatten(1).argmax(1, keepdim=True), []
-            for positions in axes[::-1]:
-                first.append(positions.gather(1, index % positions.shape[1]))
-                index = index // positions.shape[1]
-            marks = _fade(marks, axes, torch.cat(first[::-1], 1), reach)
-        moments = measure_moments(marks, spacing)
-        for _ in range(2):
-            moments = measure_moments(_fade(whole, axes, moments.centroid, reach), spacing)
+        # The centroid of all marks might lie between two organs.
+        index, first = marks.flatten(1).argmax(1, keepdim=True), []
+        for positions in axes[::-1]:
+            first.append(positions.gather(1, index % positions.shape[1]))
+            index = index // positions.shape[1]
+        centre = torch.cat(first[::-1], 1)
+        for _ in range(_RECENTRINGS):
+            moments = measure_moments(_fade(whole, axes, centre, reach), spacing)
+            centre = moments.centroid
         scale = (ball_radius(moments) / frame.radius).clamp(*self.model.scales)
         rotation = self.rotations.expand(len(scale), -1, -1) if self.aligned else None
         if rotation is None:
