@@ -96,9 +96,12 @@ def size_then_self_training(task: Task, seed: int, sure: float = 0.0) -> Plan:
 
 
 @_register(TRAINED)
-def shape_loss(task: Task, seed: int, masks: int | None = None, **options: Any) -> Plan:
+def shape_loss(
+    task: Task, seed: int, masks: int | None = None, length: float = 1.0, **options: Any
+) -> Plan:
+    """A `length` of 1.5 gives it as many steps as the arms that train twice."""
     criterion = PartialLabelLoss(task.shape_model(masks), spacing=task.spacing, **options)
-    return Plan(_given(task, seed), criterion)
+    return Plan(_given(task, seed), criterion, length=length)
 
 
 def _trained_on(source: str, task: Task, seed: int, sure: float = 0.0) -> Plan:

@@ -16,6 +16,7 @@ class Plan(NamedTuple):
         labels: `(N, 1, *S)`, for the training images.
         start: A trained network to go on from, for half as many steps again.
         rows: The images to use; by default all.
+        length: Multiplies the number of steps.
     """
 
     labels: Tensor
@@ -23,6 +24,7 @@ class Plan(NamedTuple):
     start: nn.Module | None = None
     learning_rate: float = LEARNING_RATE
     rows: Tensor | None = None
+    length: float = 1.0
 
 
 def build_network(task: Task, seed: int) -> nn.Module:
@@ -30,7 +32,7 @@ def build_network(task: Task, seed: int) -> nn.Module:
 
 
 def train(task: Task, plan: Plan, seed: int) -> nn.Module:
-    net, steps = build_network(task, seed), task.dataset.steps
+    net, steps = build_network(task, seed), round(task.dataset.steps * plan.length)
     if plan.start is not None:
         net.load_state_dict(plan.start.state_dict())
         steps //= 2

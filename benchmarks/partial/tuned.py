@@ -6,7 +6,11 @@ The library's own arms run with its defaults. The validation records hold the pe
 _BOUNDS = ["partial-loss", "shape-loss", "dense"]
 _PEERS = ["self-training", "size-prior", "size-then-self-training", "trained-on-walker"]
 _COMPLETING = ["walker", "complete", "complete-with-walker"]
-_SCALING = [*(f"shape-loss,masks={n}" for n in (12, 48)), *(f"dense,count={n}" for n in (10, 25))]
+_SCALING = [
+    "shape-loss,length=1.5",
+    *(f"shape-loss,masks={n}" for n in (12, 48)),
+    *(f"dense,count={n}" for n in (10, 25, 50)),
+]
 
 ARMS = {
     "echo-clicks": [*_BOUNDS, *_PEERS, *_SCALING, *_COMPLETING],

@@ -120,15 +120,15 @@ def test_labels_on_two_organs_in_some_images_protect_the_unlabelled_one_in_other
     assert erased[1] < 0.1
 
 
-def test_thin_predictions_are_taught_at_the_volume_of_the_masks(model_3d):
-    masks = kidney_masks(3, range(8))[:, 0].long()
-    thin = (sl.signed_distance(masks[:, None] > 0, spacing=SPACING[3])[:, 0] < -2.1).long()
-    teacher = Teacher(model_3d, 1)
-    spacing, marks = torch.tensor(SPACING[3]).expand(8, -1), clicked(thin, 1)[:, None]
-    for _ in range(3):
-        teacher(3.0 * thin[:, None] - 1.5, (marks > 0).float(), marks >= 0, spacing, True)
-    assert thin.sum() < 0.85 * masks.sum()
-    assert teacher.population.growth > 0.005
+def test_a_network_that_copies_its_lessons_keeps_the_volume_of_the_masks(model_3d):
+    masks = kidney_masks(3, range(8)).float()
+    teacher, predicted = Teacher(model_3d, 1), masks
+    spacing, labels = torch.tensor(SPACING[3]).expand(8, -1), clicked(masks.long(), 1)
+    for _ in range(12):
+        taught = teacher(3 * predicted - 1.5, (labels > 0).float(), labels >= 0, spacing, True)
+        predicted = (taught.masks > 0.5).float()
+    volumes = (m.flatten(1).sum(1).log().mean() for m in (predicted, kidney_masks(3, range(24))))
+    assert abs(torch.sub(*volumes)) < 0.02
 
 
 @pytest.mark.parametrize("fault", ["background alone", "a missing structure", "half out of view"])
