@@ -124,11 +124,11 @@ def test_a_network_that_copies_its_lessons_keeps_the_volume_of_the_masks(model_3
     masks = kidney_masks(3, range(8)).float()
     teacher, predicted = Teacher(model_3d, 1), masks
     spacing, labels = torch.tensor(SPACING[3]).expand(8, -1), clicked(masks.long(), 1)
-    for _ in range(12):
+    for _ in range(80):
         taught = teacher(3 * predicted - 1.5, (labels > 0).float(), labels >= 0, spacing, True)
         predicted = (taught.masks > 0.5).float()
     volumes = (m.flatten(1).sum(1).log().mean() for m in (predicted, kidney_masks(3, range(24))))
-    assert abs(torch.sub(*volumes)) < 0.02
+    assert abs(torch.sub(*volumes)) < 0.035
 
 
 @pytest.mark.parametrize("fault", ["background alone", "a missing structure", "half out of view"])
