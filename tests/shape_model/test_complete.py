@@ -191,6 +191,26 @@ def test_the_result_repeats_and_leaves_the_global_seed_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_the_default_dtype_makes_no_difference(model_3d):
+    masks = kidney_masks(3, [100])
+    labels, logits = sliced(masks, [19]), 4.0 * masks - 2
+    expected = model_3d.complete(labels, logits=logits)
+    torch.set_default_dtype(torch.float64)
+    try:
+        result = model_3d.complete(labels, logits=logits)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(result, expected, atol=0.02, rtol=0)
+
+
+def test_one_channel_of_probabilities_is_not_taken_for_logits(model_2d):
+    masks = kidney_masks(2, [100])
+    labels, probabilities = sliced(masks, [33]), masks.float()
+    with pytest.raises(ValueError, match=r"probabilities\.logit\(\)"):
+        model_2d.complete(labels, logits=probabilities)
+    assert dice(model_2d.complete(labels, logits=probabilities.logit())[:, 1] > 0.5, masks) > 0.98
+
+
 @pytest.mark.parametrize("background", [0, 20])
 def test_no_organ_is_invented(background):
     labels = clicked(acorns([100, 101]))

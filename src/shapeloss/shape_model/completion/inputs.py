@@ -67,6 +67,8 @@ def read_opinions(logits: Tensor, shape: tuple[int, ...], classes: int) -> Tenso
     """The probabilities on the CPU, for labels of `shape` that need `classes` channels."""
     logits = read_logits(logits).detach().float().cpu()
     if logits.shape[1] == 1:
+        if logits.numel() and logits.min() >= 0 and 0.5 < logits.max() <= 1:
+            raise ValueError("logits look like probabilities. Pass probabilities.logit() instead.")
         logits = torch.cat([torch.zeros_like(logits), logits.clamp(max=1e4)], 1)
     if logits[:, 0].shape != shape or logits.shape[1] < classes:
         raise ValueError(

@@ -69,7 +69,7 @@ def observe_labels(
     return Observations(
         corner + torch.as_tensor(offsets[kept]).float(),
         torch.as_tensor(inside).float(),
-        torch.ones(len(kept)),
+        torch.ones(len(kept), dtype=torch.float32),
         torch.as_tensor(on_outline[kept]),
     )
 

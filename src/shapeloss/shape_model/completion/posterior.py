@@ -62,9 +62,9 @@ class Posterior(NamedTuple):
 
     def draw(self, pairs: int = 16) -> tuple[Pose, Tensor]:
         """Poses and coefficients of `2 * pairs` shapes. Opposite draws keep their mean exact."""
-        ranks = (torch.arange(pairs) + 0.5) / pairs
+        ranks = (torch.arange(pairs).float() + 0.5) / pairs
         chosen = self.select(torch.searchsorted(self.weights.cumsum(0), ranks).repeat(2))
-        noise = torch.randn(pairs, self.mean.shape[1], generator=torch.Generator().manual_seed(0))
+        noise = _noise(pairs, self.mean.shape[1])
         noise = torch.cat([noise, -noise])[..., None]
         return _decode(chosen.priors, chosen.mean + (chosen.root @ noise)[..., 0])
 
@@ -83,12 +83,12 @@ class ShapeSpace:
     def __init__(self, model: "ShapeModel") -> None:
         basis, self.frame, self.summary = model.basis, model.frame, model.summary
         mean = basis.mean.float().view(basis.shape)
-        steps = torch.full((1, self.frame.dims), self.frame.step)
+        steps = mean.new_full((1, self.frame.dims), self.frame.step)
         exact = distance_map(mean[None] < 0, steps, None)[0]
         self.mean = mean + F.softshrink(exact, self.frame.truncation)
         modes = basis.modes.flatten(1) * basis.deviations[:, None]
         self.modes = modes.float().view(-1, *basis.shape)
-        middle = (torch.tensor(self.frame.shape) - 1) / 2
+        middle = (mean.new_tensor(self.frame.shape) - 1) / 2
         parts = [((part <= part.min().clamp(min=0)).nonzero() - middle) for part in mean]
         self.body = torch.cat(parts) * self.frame.step
         self.middles = torch.stack([part.mean(0) for part in parts]) * self.frame.step
@@ -131,8 +131,7 @@ class ShapeSpace:
     def _start(self, priors: Hypotheses, seen: Observations) -> Posterior:
         """Near the labels, and scattered as widely as they leave open."""
         dims, (count, size) = self.frame.dims, priors.centre.shape
-        noise = torch.randn(count, size, generator=torch.Generator().manual_seed(0))
-        start = 0.7 * noise * priors.usual[:, None]
+        start = 0.7 * _noise(count, size) * priors.usual[:, None]
         weights = seen.inside.amax(1) * seen.weights
         middle = weights @ seen.points / weights.sum()
         # The labels' centre is one more measurement of the organ's, good to half a radius.
@@ -174,16 +173,16 @@ class ShapeSpace:
         pose, coefficients = _decode(now.priors, now.mean)
         arms, scale = points - pose.translation[:, None], pose.scale[:, None, None]
         aligned = arms @ pose.rotation / scale
-        nudges = F.pad(torch.eye(dims) * step / 2, [0, 0, 1, 0])
+        nudges = F.pad(torch.eye(dims).float() * step / 2, [0, 0, 1, 0])
         probes = (aligned[:, None] + nudges[:, None]).flatten(1, 2)
-        half = (torch.tensor(self.frame.shape) - 1) * step / 2
+        half = (points.new_tensor(self.frame.shape) - 1) * step / 2
         beyond = (probes.abs() - half).clamp(min=0).norm(dim=2)[:, None]
         values = sample_points(self.maps(coefficients), step, probes) + beyond
         values = values.unflatten(2, (dims + 1, -1))
         distance = values[:, :, 0] * scale
         normals = (values[:, :, 1:] - values[:, :, :1]).mT / (step / 2) @ pose.rotation.mT[:, None]
 
-        generators = skew(torch.eye(count_angles(dims)))
+        generators = skew(torch.eye(count_angles(dims)).float())
         by_rotation = torch.einsum("hcmi,aij,hmj->hcma", normals, generators, arms)
         by_rotation = by_rotation @ now.priors.hinges[:, None]
         by_scale = (normals * arms[:, None]).sum(3) - distance
@@ -193,6 +192,11 @@ class ShapeSpace:
         slopes = [by_pose * now.priors.spread[:, None, None], -by_modes * scale[..., None]]
         width = _WIDTH * self.frame.radius
         return -distance.flatten(1) / width, torch.cat(slopes, 3).flatten(1, 2) / width
+
+
+def _noise(*shape: int) -> Tensor:
+    """The same on every call."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 
 
 def _decode(priors: Hypotheses, unknowns: Tensor) -> tuple[Pose, Tensor]:

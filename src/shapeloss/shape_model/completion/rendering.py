@@ -39,7 +39,7 @@ def render(
     variance, mean = torch.var_mean(maps, 0, keepdim=True)
     shift, doubt = _bend(mean, grid, labels, centre, spacing.min().item(), frame.radius)
     both = torch.cat([mean + shift, (variance + doubt).sqrt()], 1)
-    unmoved = rotated_by(torch.eye(frame.dims)[None])
+    unmoved = rotated_by(torch.eye(frame.dims).float()[None])
     distance, deviation = resample(both, steps, unmoved, crop).chunk(2, 1)
     return distance, deviation
 
@@ -76,7 +76,8 @@ def _bend(
         apart = torch.cdist(first, points).mul_(math.sqrt(3) / (_DETAIL_REACH * radius))
         return (1 + apart).mul_(apart.neg().exp_())
 
-    weights = torch.linalg.solve(kernel(points) + _DETAIL_NOISE * torch.eye(len(points)), error)
+    noise = _DETAIL_NOISE * torch.eye(len(points)).float()
+    weights = torch.linalg.solve(kernel(points) + noise, error)
     axes = [
         centred_positions(n, mean) * step
         for n, step in zip(grid.shape, grid.spacing[0], strict=True)

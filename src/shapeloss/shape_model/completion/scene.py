@@ -118,7 +118,7 @@ class Scene:
 
     @property
     def _middle(self) -> Tensor:
-        return (torch.tensor(self.labels.shape) - 1) / 2
+        return (self.spacing.new_tensor(self.labels.shape) - 1) / 2
 
     def _geometry(self, box: Box) -> tuple[Tensor, Tensor, float]:
         """Where the box's first voxel lies, the spacing, and the organ's radius."""
