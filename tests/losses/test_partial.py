@@ -120,6 +120,48 @@ def test_labels_on_two_organs_in_some_images_protect_the_unlabelled_one_in_other
     assert erased[1] < 0.1
 
 
+def side_by_side(seeds):
+    """Two small kidneys, with a gap of about their width, and one label in the middle of each."""
+    organs = [kidney_masks(2, [seed], max_shift=0)[:, 0, :, 10:46].long() for seed in seeds]
+    pair = torch.cat(organs, 2)
+    labels = torch.full_like(pair, -100)
+    for index, organ in enumerate(organs):
+        _, row, column = organ.nonzero().median(0).values
+        labels[0, row, column + 36 * index] = 1
+    return pair, labels
+
+
+@pytest.mark.parametrize("seed", [100, 102, 104])
+def test_two_organs_as_close_as_kidneys_are_matched_apart(model_2d, seed):
+    pair, labels = side_by_side([seed, seed + 1])
+    taught = lesson(model_2d, pair, labels, spacing=0.8 * np.array(SPACING[2]), instances=2)
+    assert dice(taught > 0, pair > 0) > 0.9
+
+
+@pytest.mark.parametrize("cut", [0, 1])
+def test_an_organ_that_the_patch_cuts_leaves_the_other_its_lesson(model_2d, cut):
+    organs = [kidney_masks(2, [seed], max_shift=0)[:, 0].long() for seed in (100, 101)]
+    organs[cut] = F.pad(organs[cut], [0, 0, -28, 28])
+    pair, labels = torch.cat(organs, 2), torch.cat([clicked(organ) for organ in organs], 2)
+    taught = lesson(model_2d, pair, labels, spacing=SPACING[2], instances=2).chunk(2, 2)
+    assert (taught[cut] == -1).all()
+    assert dice(taught[1 - cut] > 0, organs[1 - cut] > 0) > 0.9
+
+
+def test_crowding_stays_a_share_in_a_large_batch():
+    pair = torch.cat([acorns([100]), acorns([101])], 2)[:, ::2, ::2].expand(220, -1, -1)
+    criterion = sl.PartialLabelLoss(acorn_model(), spacing=(2, 2))
+    criterion(4 * one_hot(pair), pair)
+    assert 0.5 < criterion.teachers[0].crowding < 1.001
+
+
+@pytest.mark.parametrize("structures", [(1, 2, 3), ((1, 2), 1, 3)])
+def test_the_masks_of_the_fit_are_neither_grown_nor_shrunk(structures):
+    truth, criterion = acorns(range(40)), sl.PartialLabelLoss(acorn_model(structures))
+    criterion(8 * one_hot(truth), clicked(truth))
+    assert abs(criterion.teachers[0].population.growth) < 0.002
+
+
 def test_a_network_that_copies_its_lessons_keeps_the_volume_of_the_masks(model_3d):
     masks = kidney_masks(3, range(8)).float()
     teacher, predicted = Teacher(model_3d, 1), masks

@@ -1,5 +1,7 @@
 """Training on clicks, scribbles or a few slices. The method is this library's own."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor, nn
 
@@ -67,11 +69,11 @@ class PartialLabelLoss(ModelLoss):
             raise ValueError(
                 f"weight and ramp_steps must be 0 or more, but are {weight} and {ramp_steps}."
             )
-        if instances is not None and not (isinstance(instances, int) and instances >= 1):
-            raise ValueError(f"instances must be a whole number from 1 up, but is {instances}.")
+        if instances is not None and not (isinstance(instances, Integral) and instances >= 1):
+            raise ValueError(f"instances must be a whole number from 1 up, but is {instances!r}.")
         self.weight, self.ramp_steps = weight, ramp_steps
         self.teachers = nn.ModuleList(
-            Teacher(m, instances or m.instances) for m in self.stack.models
+            Teacher(m, int(instances or m.instances)) for m in self.stack.models
         )
         self.register_state("steps", torch.zeros((), dtype=torch.long))
 

@@ -22,10 +22,9 @@ _BAND = 0.8
 _PLAY = 0.012
 # Keeps a step short where the surface does not pin the pose down, as on a ball.
 _DAMPING = 0.01
-# The first guess sees this many half lengths of the frame around the labels, and so no far blob.
-_WINDOW = 1.3
-# From a label at one end of the organ to its centroid.
-_RECENTRINGS = 2
+# The first guess moves from a label to the organ's centroid, through windows that reach this many
+# half lengths of the frame. Those for a lone organ keep far blobs out, but not the other kidney.
+_LONE_WINDOWS, _NARROW_WINDOWS = (1.3, 1.3), (0.75, 0.75, 0.75)
 # A match counts if this share of it is in view, and if each structure has a label or is predicted
 # on this share of its match. Otherwise the organ is cut, or the image lacks a structure.
 _LEAST_VISIBLE, _LEAST_PREDICTED = 0.9, 0.25
@@ -35,16 +34,20 @@ _LEAST_DICE = 0.65
 
 
 class Matcher(Module):
-    """Tries the `rotations` `(R, D, D)` of the principal axes. `None` means aligned images."""
+    """Tries the `rotations` `(R, D, D)` of the principal axes. `None` means aligned images.
+
+    If an image has `several` organs, it looks less far around the labels.
+    """
 
     rotations: Tensor
     templates: Tensor
     from_misfit: Tensor
     from_prior: Tensor
 
-    def __init__(self, model: CoarseModel, rotations: Tensor | None) -> None:
+    def __init__(self, model: CoarseModel, rotations: Tensor | None, several: bool) -> None:
         super().__init__()
         self.model, self.aligned = model, rotations is None
+        self.windows = _NARROW_WINDOWS if several else _LONE_WINDOWS
         rotations = (torch.eye(model.frame.dims)[None] if rotations is None else rotations).cpu()
         soft = (model.mean * (-2 / model.step)).sigmoid().unflatten(1, model.shape)
         copies, poses = soft.expand(len(rotations), *soft.shape), rotated_by(rotations.float().mT)
@@ -99,14 +102,14 @@ class Matcher(Module):
         """The mean shape, at the centroid, axes and size of the evidence near the marks."""
         frame, size, whole = self.model.frame, marks.shape[2:], evidence.amax(1, keepdim=True)
         axes = [centred_positions(n, marks) * spacing[:, axis, None] for axis, n in enumerate(size)]
-        reach = _WINDOW * max(frame.shape) * frame.step / 2
         # The centroid of all marks might lie between two organs.
         index, first = marks.flatten(1).argmax(1, keepdim=True), []
         for positions in axes[::-1]:
             first.append(positions.gather(1, index % positions.shape[1]))
             index = index // positions.shape[1]
         centre = torch.cat(first[::-1], 1)
-        for _ in range(_RECENTRINGS):
+        for window in self.windows:
+            reach = window * max(frame.shape) * frame.step / 2
             moments = measure_moments(_fade(whole, axes, centre, reach), spacing)
             centre = moments.centroid
         scale = (ball_radius(moments) / frame.radius).clamp(*self.model.scales)

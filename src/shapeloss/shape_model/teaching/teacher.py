@@ -19,7 +19,7 @@ from shapeloss._utils.tensors import autocast_off
 from shapeloss.geometry.sampling import Grid, per_sample, resample
 from shapeloss.shape_model.model import ShapeModel
 from shapeloss.shape_model.teaching.anchor import Anchor
-from shapeloss.shape_model.teaching.coarse_model import CoarseModel
+from shapeloss.shape_model.teaching.coarse_model import CoarseModel, Shape
 from shapeloss.shape_model.teaching.matcher import Matcher
 from shapeloss.shape_model.teaching.population import Population
 
@@ -33,8 +33,8 @@ _OWN_SAY, _SUREST = 0.8, 5.0
 # Beyond this many truncations the maps level off, and a voxel is no part of the organ.
 _FAR = 0.9
 # If this share of the samples has labels on a further organ, any sample may show one. The share is
-# a running mean, which each sample moves at this rate.
-_CROWDED, _CROWDING_RATE = 0.05, 0.005
+# a running mean, which remembers about this many samples.
+_CROWDED, _CROWDING_MEMORY = 0.05, 200
 
 
 class Lesson(NamedTuple):
@@ -56,9 +56,12 @@ class Teacher(Module):
     def __init__(self, model: ShapeModel, instances: int) -> None:
         super().__init__()
         self.frame, self.instances, search = model.frame, instances, model.transformer.search
+        rotations = None if search is None else search.rotations
+        parts = [label for labels in model.structures or () for label in labels]
+        self.nested = len(parts) > len(set(parts))
         with torch.inference_mode(False), autocast_off(torch.device("cpu")):
             self.model = CoarseModel(model)
-            self.matcher = Matcher(self.model, None if search is None else search.rotations)
+            self.matcher = Matcher(self.model, rotations, several=instances > 1)
             self.population = Population(self.model, model.summary.scales)
             self.anchor = Anchor(self.model)
             self.register_state("crowding", torch.zeros((), dtype=torch.float32))
@@ -78,15 +81,23 @@ class Teacher(Module):
         odds, truth, spacing = [x.detach().to(self.crowding) for x in (odds, truth, spacing)]
         odds = odds.nan_to_num().clamp_(-_SUREST, _SUREST)
         evidence = (_SHARPNESS * odds).sigmoid_().mul_(~known).add_(truth)
-        marks, lessons, found = truth, [], []
+        marks, untried, lessons, found = truth, truth, [], []
         for instance in range(self.instances):
             if instance:
                 evidence = evidence * ~lessons[-1].holds
-            lesson, usable, beyond = self._teach_one(
-                odds, evidence, marks, known, spacing, learning
-            )
-            marks = marks * ~lesson.holds
-            lessons.append(lesson)
+            expected = self.population.expected_log_scale()
+            shape, usable = self.matcher(evidence, untried, spacing, expected)
+            if learning:
+                self.population.remember(shape, usable)
+            sdm, beyond = self._draw(shape, marks, known, spacing)
+            covered = sdm.amin(1, keepdim=True) < _FAR * self.frame.truncation
+            near = covered & per_sample(usable, covered)
+            depth = sdm.div_(-self.frame.radius * _EDGE).add_(self.population.growth / _EDGE)
+            lessons.append(Lesson(depth.add_(odds, alpha=_OWN_SAY).sigmoid_().mul_(near), near))
+            if learning:
+                self.population.regulate(self._scales(evidence, near, spacing), usable)
+            # After an organ that does not count, such as a cut one, the next has its turn.
+            marks, untried = marks * ~near, untried * ~covered
             found.append(usable)
         masks, near = lessons[0]
         for other in lessons[1:]:
@@ -94,39 +105,28 @@ class Teacher(Module):
 
         all_found = torch.stack(found).all(0)
         if learning:
-            self.crowding.add_(
-                ((beyond.float() - self.crowding) * all_found).sum() * _CROWDING_RATE
-            )
+            change = ((beyond.float() - self.crowding) * all_found).sum()
+            self.crowding.add_(change / all_found.sum().clamp(min=_CROWDING_MEMORY))
         # Far away all is background, unless an organ is missing or there may be a further one.
         alone = all_found & (marks.flatten(1).amax(1) < 0.5) & (self.crowding < _CROWDED)
         return Lesson(masks, near | per_sample(alone, near))
 
-    def _teach_one(
-        self,
-        odds: Tensor,
-        evidence: Tensor,
-        marks: Tensor,
-        known: Tensor,
-        spacing: Tensor,
-        learning: bool,
-    ) -> tuple[Lesson, Tensor, Tensor]:
-        """The lesson near one organ, whether `(B,)` it counts, and whether marks lie far off."""
-        frame, population = self.frame, self.population
-        shape, usable = self.matcher(evidence, marks, spacing, population.expected_log_scale())
-        if learning:
-            population.remember(shape, usable)
-        shape = population.correct(shape)
+    def _draw(
+        self, match: Shape, marks: Tensor, known: Tensor, spacing: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The corrected and anchored maps `(B, C, *S)`, and whether `(B,)` marks lie far off."""
+        shape = self.population.correct(match)
         labels = self.anchor.align(shape.pose, marks, known, spacing)
         shape = self.anchor(shape, labels)
-
         maps = self.model.distances(shape).unflatten(2, self.model.shape)
         image = Grid(tuple(known.shape[2:]), spacing)
         sdm = resample(maps, self.model.step, shape.pose.inverse(), image)
-        near = sdm.amin(1, keepdim=True) < _FAR * frame.truncation
-        near = near & per_sample(usable, near)
-        depth = sdm.div_(-frame.radius * _EDGE).add_(population.growth / _EDGE)
-        masks = depth.add_(odds, alpha=_OWN_SAY).sigmoid_().mul_(near)
-        if learning:
-            volumes = (evidence.sum(1, keepdim=True) * near).flatten(1).sum(1) * spacing.prod(1)
-            population.regulate((volumes / frame.volume) ** (1 / frame.dims), usable)
-        return Lesson(masks, near), usable, self.anchor.marked_beyond(labels)
+        return sdm, self.anchor.marked_beyond(labels)
+
+    def _scales(self, evidence: Tensor, near: Tensor, spacing: Tensor) -> Tensor:
+        """Of the predicted organs `(B,)`, by their volumes."""
+        whole = evidence.sum(1, keepdim=True)
+        if self.nested:
+            whole = whole.clamp(max=1)
+        volumes = (whole * near).flatten(1).sum(1) * spacing.prod(1)
+        return (volumes / self.frame.volume) ** (1 / self.frame.dims)
