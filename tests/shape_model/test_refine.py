@@ -287,6 +287,23 @@ def test_every_form_of_a_prediction_gives_one_result(heart_model, device, store,
     assert torch.equal(given, before)
 
 
+def test_a_stack_of_float_label_maps_is_not_taken_for_logits(heart_model, device):
+    truth = hearts(2, range(100, 104), device, max_shift=0)[:, 0].float()
+    faulty = truth.clone()
+    faulty[:, 1:5, 1:5] = 2
+    assert torch.equal(heart_model.refine(faulty), truth)
+    whole_logits = 10 * (one_hot(faulty[:1, None]) > 0)[0].float()
+    assert torch.equal(heart_model.refine(whole_logits).argmax(0), truth[0].long())
+
+
+def test_a_stack_that_may_be_channels_or_masks_is_refused(model_2d, device):
+    masks = kidney_masks(2, [100, 101], device)[:, 0]
+    with pytest.raises(ValueError, match=r"batch of masks the shape \(B, 1, \*S\)"):
+        model_2d.refine(masks.float())
+    with pytest.raises(ValueError, match="argmax"):
+        model_2d.refine(torch.stack([~masks[0], masks[0]]).long())
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
 def test_ignored_voxels_stay_ignored(model_2d, device, dtype):
     labels = damaged(kidney_masks(2, [100], device)).to(dtype)
@@ -416,6 +433,25 @@ def test_logits_that_bar_a_class_give_no_nan(model_2d, device, barred, strength)
     refined = model_2d.refine(logits, strength=strength)
     torch.testing.assert_close(refined[..., :-2], expected[..., :-2], atol=0.01, rtol=0)
     assert (refined[..., -2:] < -8).all()
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda masks: torch.cat([~masks, masks], 1).float().log(),
+        lambda masks: logits_of(torch.cat([~masks, masks], 1), math.inf),
+        lambda masks: logits_of(masks, math.inf),
+        lambda masks: logits_of(masks, 1e6),
+    ],
+)
+def test_infinite_logits_are_mended_as_the_report_says(model_2d, device, store):
+    masks = damaged(kidney_masks(2, [100], device))
+    refined, (report,) = model_2d.refine(store(masks), report=True)
+    labels = refined > 0 if refined.shape[1] == 1 else refined.argmax(1, True) == 1
+    assert "removed 1 stray piece" in str(report)
+    assert not corner(labels).any()
+    assert topology(labels) == (1, 0)
+    assert not refined.isnan().any()
 
 
 def test_a_nan_stays_where_it_is_and_spares_the_other_samples(model_2d, device):

@@ -114,6 +114,30 @@ def test_the_position_tells_left_from_right_when_asked(device):
     assert "from its usual place" in str(left.explain(swapped, check_position=True)[0])
 
 
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda masks: masks,
+        lambda masks: masks.long(),
+        lambda masks: masks.float(),
+        lambda masks: 12.0 * masks - 6,
+        lambda masks: 5 * masks + torch.randn(masks.shape),
+        lambda masks: (5 * masks + torch.randn(masks.shape)).softmax(0),
+        lambda masks: 12.0 * masks[None, 1:2] - 6,
+    ],
+)
+def test_the_channels_of_one_case_are_not_taken_for_label_maps(heart_model, store):
+    labels = hearts(2, [100])[0, 0]
+    with pytest.raises(ValueError, match="argmax"):
+        heart_model.score(store(torch.stack([labels == label for label in range(4)])))
+
+
+def test_floats_above_one_half_are_inside_a_mask(model_2d):
+    masks = kidney_masks(2, [100, 101])
+    for floats in (masks[:, 0].float(), 0.8 * masks[:, 0] + 0.1, 12.0 * masks - 6):
+        assert torch.equal(model_2d.score(floats), model_2d.score(masks))
+
+
 def test_bad_arguments_are_named(heart_model):
     with pytest.raises(ValueError, match="argmax"):
         heart_model.score(torch.zeros(1, 4, *SHAPE[2]))

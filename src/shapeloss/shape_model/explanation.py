@@ -12,6 +12,7 @@ from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off
 from shapeloss.geometry.components import find_holes, find_pieces
 from shapeloss.shape_model.classes import named_structures, read_label_maps
+from shapeloss.shape_model.contents import refuse_scores
 from shapeloss.shape_model.inputs import host_spacings, require_tensor
 from shapeloss.shape_model.instances import Instance
 from shapeloss.shape_model.limits import NEGLIGIBLE_SHARE
@@ -83,6 +84,7 @@ def explain_batch(
         raise ValueError(f"instances must be a whole number from 1 up, but is {instances}.")
     maps = read_label_maps(mask, model.frame.dims, "mask")
     structures = named_structures(model.summary, labels, binary=mask.dtype == torch.bool)
+    refuse_scores(mask, model.frame.dims, binary=structures is None)
     if structures is None:
         maps, structures = maps > 0, ((1,),)
     steps = host_spacings(model, spacing, maps.shape)

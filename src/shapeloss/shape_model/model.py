@@ -230,8 +230,9 @@ class ShapeModel(Module):
 
         Args:
             prediction: Logits or probabilities, `(B, C, *S)` or `(C, *S)`; or a label map,
-                `(B, 1, *S)`, `(B, *S)` or `(*S)`. Floats are labels if one channel holds only
-                whole numbers from 0 up, and perhaps -1 or -100 for ignored voxels.
+                `(B, 1, *S)`, `(B, *S)` or `(*S)`. Floats are labels if they are whole numbers
+                from 0 up, and perhaps -1 or -100 for ignored voxels. Float masks of 0 and 1 need
+                the shape `(B, 1, *S)`, since a stack of them may be channels.
             spacing: `(D,)` or `(B, D)`.
             labels: The class or classes that the model describes, if they are not those of its fit.
                 A joint model takes one entry for each structure.
@@ -262,7 +263,8 @@ class ShapeModel(Module):
         of organs, pieces or holes. It is computed on the CPU.
 
         Args:
-            mask: Label maps `(B, 1, *S)`, `(B, *S)` or `(*S)`. Floats are rounded.
+            mask: Label maps `(B, 1, *S)`, `(B, *S)` or `(*S)`. Floats are rounded. Logits and
+                one-hot channels are refused.
             spacing: `(D,)` or `(B, D)`.
             labels: As for `refine`. A model without `structures` takes all positive labels.
             instances: How many organs each case should hold; by default as many as the masks of the

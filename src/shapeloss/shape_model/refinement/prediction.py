@@ -10,6 +10,7 @@ from torch import Tensor
 from shapeloss._utils.tensors import to_float32
 from shapeloss.geometry.components import Box
 from shapeloss.shape_model.classes import read_label_maps
+from shapeloss.shape_model.contents import SUM_TOLERANCE, holds_label_maps
 
 Voxels = tuple[np.ndarray, ...]
 
@@ -17,8 +18,6 @@ Voxels = tuple[np.ndarray, ...]
 _LARGEST_LOGIT = 1e4
 # A probability of 0 counts as this, which float32 can still tell from 0 after `1 - p`.
 _LEAST_PROBABILITY = 1e-7
-# How far from 1 the sum of probabilities may be, as after half precision or an interpolation.
-_SUM_TOLERANCE = 0.02
 # Probabilities span most of 0 to 1. The logits of an untrained network may lie there, but do not.
 _LEAST_RANGE = 0.9
 
@@ -74,7 +73,9 @@ class Scores:
 
     def write(self, voxels: Voxels, classes: list[int], offsets: Tensor) -> None:
         logits = self._read(voxels)
-        logits[classes] += offsets.to(logits)
+        # The offsets were made for the bounded logits, and would not move an infinite one.
+        moved = logits[classes].clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT) + offsets.to(logits)
+        logits[classes] = moved - (moved.amax(0) - _LARGEST_LOGIT).clamp(min=0)
         self.labels[voxels] = logits.argmax(0).cpu().numpy()
         if self.probabilities:
             logits = logits.softmax(0)
@@ -97,7 +98,7 @@ def read_predictions(prediction: Tensor, dims: int) -> tuple[Tensor, list[Predic
             f"This is a {dims}D model, so a prediction must have the shape (B, C, *S) or (C, *S) "
             f"with {dims} spatial axes, but has {tuple(prediction.shape)}."
         )
-    if not prediction.is_floating_point() or (channels == 1 and _holds_labels(prediction)):
+    if holds_label_maps(prediction, dims):
         labels = read_label_maps(prediction, dims, "prediction").copy(order="K")
         return torch.from_numpy(labels), [Labels(case) for case in labels], None
     given = to_float32(prediction).reshape(-1, channels, *prediction.shape[-dims:])
@@ -112,19 +113,11 @@ def _every_channel(where: Box | Voxels) -> tuple[Any, ...]:
     return (slice(None), *where)
 
 
-def _holds_labels(values: Tensor) -> bool:
-    """MONAI keeps label maps as floats. The only negative labels are those of ignored voxels."""
-    values = to_float32(values)
-    lowest = values.amin().item()
-    ignoring = lowest in (-1, -100) and bool((values == 0).any())
-    return (lowest >= 0 or ignoring) and torch.equal(values, values.round())
-
-
 def _holds_probabilities(values: Tensor) -> bool:
     lowest, highest = values.aminmax()
-    if not 0 <= lowest <= highest <= 1 + _SUM_TOLERANCE or lowest == highest:
+    if not 0 <= lowest <= highest <= 1 + SUM_TOLERANCE or lowest == highest:
         return False
-    if len(values) > 1 and values.sum(0).sub_(1).abs_().amax() > _SUM_TOLERANCE:
+    if len(values) > 1 and values.sum(0).sub_(1).abs_().amax() > SUM_TOLERANCE:
         if highest - lowest < _LEAST_RANGE:
             return False
         raise ValueError(
