@@ -5,6 +5,7 @@ The library's own arms run with its defaults. The validation records hold the pe
 
 _BOUNDS = ["partial-loss", "shape-loss", "dense"]
 _PEERS = ["self-training", "size-prior", "size-then-self-training", "trained-on-walker"]
+_ON_COMPLETIONS = ["trained-on-complete", "completed-again", "trained-on-complete-with-walker"]
 _COMPLETING = ["walker", "complete", "complete-with-walker"]
 _SCALING = [
     "shape-loss,length=1.5",
@@ -15,10 +16,10 @@ _SCALING = [
 ARMS = {
     "echo-clicks": [*_BOUNDS, *_PEERS, *_SCALING, *_COMPLETING],
     "echo-other-phase": ["partial-loss", "shape-loss"],
-    "cine-scribbles": [*_BOUNDS, "self-training"],
-    "hippocampus-central": [*_BOUNDS, *_PEERS, *_COMPLETING],
+    "cine-scribbles": [*_BOUNDS, "self-training", "size-prior"],
+    "hippocampus-central": [*_BOUNDS, *_PEERS, "trained-on-complete", *_COMPLETING],
     "hippocampus-random": [*_BOUNDS, "self-training"],
-    "kidney-central": [*_BOUNDS, *_PEERS, "trained-on-complete", "completed-again", *_COMPLETING],
+    "kidney-central": [*_BOUNDS, *_PEERS, *_ON_COMPLETIONS, *_COMPLETING],
     "kidney-random": [*_BOUNDS, "self-training"],
     "kidney-three": [*_COMPLETING, "interpolation"],
     "kidney-extremes": _COMPLETING,
@@ -32,21 +33,21 @@ TUNED: dict[str, dict[str, dict[str, float]]] = {
         "walker": {"beta": 1500},
     },
     "echo-other-phase": {"partial-loss": {"dice": 1}},
-    "cine-scribbles": {"partial-loss": {"dice": 1}},
+    "cine-scribbles": {
+        "partial-loss": {"dice": 1},
+        "size-prior": {"weight": 0.1, "adjust": 0.3, "dice": 1},
+    },
     "hippocampus-central": {
-        "self-training": {"sure": 0.9},
+        "self-training": {"sure": 0.995},
         "size-prior": {"weight": 0.1},
-        "size-then-self-training": {"sure": 0.9},
         "walker": {"beta": 1000},
     },
-    "hippocampus-random": {"self-training": {"sure": 0.9}},
     "kidney-central": {
         "self-training": {"sure": 0.9},
         "size-prior": {"weight": 0.3},
-        "size-then-self-training": {"sure": 0.9},
+        "trained-on-walker": {"sure": 0.7},
         "walker": {"beta": 2000},
     },
-    "kidney-random": {"self-training": {"sure": 0.9}},
     "kidney-three": {"walker": {"beta": 500}, "interpolation": {"taper": 0.8}},
     "kidney-extremes": {"walker": {"beta": 1000, "core": 0.8}},
     "ct-kidney-three": {"interpolation": {"taper": 0.8}},
