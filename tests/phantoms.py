@@ -57,3 +57,9 @@ def kidney_pair(dims, seed, device="cpu", **second):
     """Booleans `(1, 1, *S)`: a kidney, and along the last axis the mirror image of another."""
     other = kidney_masks(dims, [seed + 1000], device, **second).flip(-1)
     return torch.cat([kidney_masks(dims, [seed], device), other], -1)
+
+
+def with_modes(model, **options):
+    """`ShapeLoss` with the mode terms, which one head gets only on request."""
+    weights = {"voxels": 0.15, "band": 0.1, "pose": 0.04, "modes": 0.002}
+    return sl.ShapeLoss(model, **{"weights": weights} | options)

@@ -9,11 +9,12 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from phantoms import with_modes
 from stalls import ForbidStalls
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import shapeloss as sl
-from shapeloss import ShapeLoss, fit_shape_model
+from shapeloss import fit_shape_model
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
 from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
 
@@ -29,7 +30,7 @@ def ellipse_model():
     return fit_shape_model(masks, cells=900, stn_steps=10, progress=False)
 
 
-def shape_loss(kind=ShapeLoss, **options):
+def shape_loss(kind=with_modes, **options):
     # An image 20 times as large keeps its organ's size by a finer spacing.
     criterion = kind(copy.deepcopy(ellipse_model()), ramp_steps=0, **options)
     criterion.register_forward_pre_hook(scale_spacing, with_kwargs=True)

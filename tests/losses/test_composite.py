@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from phantoms import SPACING, distances, fit_kidneys, kidney_masks
+from phantoms import SPACING, distances, fit_kidneys, kidney_masks, with_modes
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shapeloss as sl
@@ -78,7 +78,7 @@ def test_the_terms_share_one_reading_and_one_distance_map(model_2d, batch):
 def test_the_operations_do_not_grow_with_the_structures(model_3d):
     counts = []
     for count in (3, 12):
-        criterion = sl.ShapeLoss(dict.fromkeys(range(1, count + 1), model_3d)).to("meta")
+        criterion = with_modes(dict.fromkeys(range(1, count + 1), model_3d)).to("meta")
         logits = torch.empty(2, count + 1, 32, 32, 32, device="meta", requires_grad=True)
         with CountOperations() as counter:
             criterion(
@@ -101,7 +101,7 @@ def test_every_route_gives_one_result(model_2d, heads, route, monkeypatch):
     inputs = [logits.requires_grad_(), sdm.requires_grad_()][:heads]
 
     def step():
-        criterion = sl.ShapeLoss(models, ramp_steps=0)
+        criterion = with_modes(models, ramp_steps=0)
         value = criterion(logits if heads == 1 else sl.TwoHeadedOutput(*inputs), labels)
         return criterion.terms, criterion.coverage(), torch.autograd.grad(value, inputs)
 
@@ -116,21 +116,23 @@ def test_every_route_gives_one_result(model_2d, heads, route, monkeypatch):
     torch.testing.assert_close(step(), expected, rtol=1e-3, atol=1e-5)
 
 
-def test_the_preset_is_this_composite(model_2d, batch):
+@pytest.mark.parametrize("asked", [None, {"voxels": 0.15, "pose": 0.04, "modes": 0.5}])
+def test_the_preset_is_this_composite(model_2d, batch, asked):
     terms = {
         "voxels": sl.SurfaceCrossEntropyLoss(model_2d),
         "pose": sl.MomentPoseLoss(model_2d),
         "modes": sl.LinearModeLoss(model_2d),
     }
-    weights = {"voxels": 0.15, "pose": 0.04, "modes": 0.002}
+    weights = asked or {"voxels": 0.15, "pose": 0.04, "modes": 0}
     options = {"base": sl.DiceCrossEntropyLoss(), "calibration": "running", "ramp_steps": 200}
-    composite, preset = sl.CompositeLoss(terms, weights=weights, **options), sl.ShapeLoss(model_2d)
+    composite = sl.CompositeLoss(terms, weights=weights, **options)
+    preset = sl.ShapeLoss(model_2d, weights=asked)
     torch.testing.assert_close(composite(*batch), preset(*batch))
     torch.testing.assert_close(composite.terms["total"], preset.terms["total"])
 
 
 def test_the_logs_come_by_value_and_by_group(model_2d, batch):
-    criterion = sl.ShapeLoss({1: model_2d, 2: model_2d})
+    criterion = with_modes({1: model_2d, 2: model_2d})
     criterion(F.pad(batch[0], [0, 0, 0, 0, 0, 1]), batch[1] * batch[1].new([[[1]], [[2]]]))
     groups, terms = criterion.terms_by_group, criterion.terms
     assert list(groups) == ["total", "base", "voxels", "band", "pose", "modes"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from phantoms import SHAPE, SPACING, dice, distances, fit_kidneys, kidney_masks, turn
+from phantoms import SHAPE, SPACING, dice, distances, fit_kidneys, kidney_masks, turn, with_modes
 
 import shapeloss as sl
 from shapeloss.demo.unet import UNet
@@ -185,7 +185,7 @@ def test_each_structure_is_judged_by_its_own_model(model_2d, aligned_model, head
     def output(logits, maps):
         return logits if heads == 1 else sl.TwoHeadedOutput(logits, maps)
 
-    criterion = sl.ShapeLoss({(2, 1): model_2d, 2: aligned_model})
+    criterion = with_modes({(2, 1): model_2d, 2: aligned_model})
     criterion(output(logits, maps), labels)
     assert criterion.coverage()["1+2/whole"] == criterion.coverage()["2/whole"] == 1
     p = logits.softmax(1)
@@ -193,7 +193,7 @@ def test_each_structure_is_judged_by_its_own_model(model_2d, aligned_model, head
         ("1+2/", model_2d, whole, 1 - p[:, :1], maps[:, :1]),
         ("2/", aligned_model, inner, p[:, 2:], maps[:, 1:]),
     ]:
-        alone = sl.ShapeLoss(model)
+        alone = with_modes(model)
         alone(output(probability.logit(), sdm), mask)
         assert alone.terms["mode_0"] > 0
         for name in alone.names:

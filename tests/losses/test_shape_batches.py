@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from phantoms import SHAPE, SPACING, distances, kidney_masks
+from phantoms import SHAPE, SPACING, distances, kidney_masks, with_modes
 
 import shapeloss as sl
 
@@ -16,7 +16,7 @@ def judge(request):
     """Runs a fresh criterion on the output of a network that sees `sdm`."""
 
     def run(model, sdm, labels, spacing=None, **options):
-        criterion = sl.ShapeLoss(model, **{"ramp_steps": 0, "calibration": None} | options)
+        criterion = with_modes(model, **{"ramp_steps": 0, "calibration": None} | options)
         sdm = sdm.clone().requires_grad_()
         output = -4 * sdm if request.param == 1 else sl.TwoHeadedOutput(-4 * sdm, sdm)
         value = criterion(output, labels, spacing=spacing)

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from phantoms import SPACING, distances, kidney_masks
+from phantoms import SPACING, distances, kidney_masks, with_modes
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shapeloss as sl
@@ -24,7 +24,7 @@ class RoundToTF32(TorchDispatchMode):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_an_odd_sample_neither_stops_nor_poisons_a_training(model_2d, compiled):
     torch.compiler.reset()
-    criterion, labels = sl.ShapeLoss(model_2d), kidney_masks(2, [100])
+    criterion, labels = with_modes(model_2d), kidney_masks(2, [100])
     call = torch.compile(criterion, fullgraph=True, backend="eager") if compiled else criterion
     for seed, factor in enumerate((0.12, 1, 1, 9, 0.12), 101):
         logits = -distances(kidney_masks(2, [seed]))
@@ -35,7 +35,7 @@ def test_an_odd_sample_neither_stops_nor_poisons_a_training(model_2d, compiled):
 
 
 def test_organs_that_are_always_tiny_point_to_the_units(model_2d):
-    criterion, labels = sl.ShapeLoss(model_2d), kidney_masks(2, range(100, 112))
+    criterion, labels = with_modes(model_2d), kidney_masks(2, range(100, 112))
     centimetres = 0.1 * np.array(SPACING[2])
     criterion(labels.float(), labels, spacing=centimetres)
     with pytest.raises(ValueError, match="units"):
@@ -97,7 +97,7 @@ def test_tf32_changes_little_for_an_organ_far_from_the_centre(model_2d):
 
 def test_casting_the_buffers_as_fsdp_does_changes_nothing(model_2d):
     labels, sdm = kidney_masks(2, [100]), distances(kidney_masks(2, [101]))
-    plain, cast = sl.ShapeLoss(model_2d), sl.ShapeLoss(model_2d)
+    plain, cast = with_modes(model_2d), with_modes(model_2d)
     for buffer in cast.buffers():
         buffer.data = buffer.bfloat16()
     for step in range(3):
@@ -108,7 +108,7 @@ def test_casting_the_buffers_as_fsdp_does_changes_nothing(model_2d):
 
 def test_the_callers_model_stays_where_and_as_it_is(model_2d):
     model = copy.deepcopy(model_2d)
-    criterion = sl.ShapeLoss(model).double()
+    criterion = with_modes(model).double()
     maps = torch.empty(1, 1, 66, 56, device="meta")
     assert criterion(sl.TwoHeadedOutput(maps, maps), maps > 0).is_meta
     torch.testing.assert_close(model.state_dict(), model_2d.state_dict(), rtol=0, atol=0)

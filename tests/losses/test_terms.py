@@ -4,7 +4,7 @@ import numpy as np
 import oracles
 import pytest
 import torch
-from phantoms import SHAPE, SPACING, distances, fit_kidneys, kidney_masks
+from phantoms import SHAPE, SPACING, distances, fit_kidneys, kidney_masks, with_modes
 from scipy import ndimage, special
 
 import shapeloss as sl
@@ -220,7 +220,7 @@ def test_a_joint_model_has_one_pose_and_modes_over_its_structures(joint_model, f
     logits = torch.zeros(1, 3, *SHAPE[2], device=device).scatter_(1, other, 7.0)
     p, y = logits.softmax(1)[0, 1:].cpu().numpy(), (labels[0] == labels.new([1, 2]).view(2, 1, 1))
     pose, y = pose_of(joint_model, y[None]), y.cpu().numpy()
-    criterion = sl.ShapeLoss(joint_model)
+    criterion = with_modes(joint_model)
     criterion(logits, labels)
     assert criterion.coverage()["whole"] == 1
 
@@ -265,7 +265,7 @@ def test_each_of_two_kidneys_is_judged_as_if_alone(model, dims, heads, device):
     sdm = distances(kidney_masks(dims, [101, 103], device)).clamp(max=model.reach)
     results = []
     for arrange in (lambda x: x, lambda x: torch.cat([x[:1], x[1:]], 3)):
-        criterion, maps = sl.ShapeLoss(model), arrange(sdm)
+        criterion, maps = with_modes(model), arrange(sdm)
         criterion(-4 * maps if heads == 1 else sl.TwoHeadedOutput(-maps, maps), arrange(labels))
         assert criterion.coverage()["whole"] == 1
         results.append([criterion.terms[n].item() for n in sl.ShapeFeatureLoss(model).names])
@@ -282,7 +282,7 @@ def test_an_empty_volume_of_one_slice_costs_what_the_slice_does(loss, device):
 def test_a_model_of_a_pair_as_one_shape_stays_whole_at_any_zoom(device):
     pairs = torch.cat([kidney_masks(2, range(8), max_angle=5, max_shift=2)] * 2, 3)
     options = {"instances": 1, "pose": "moments", "modes": 2, "cells": 900, "progress": False}
-    criterion = sl.ShapeLoss(sl.fit_shape_model(pairs, spacing=SPACING[2], **options))
+    criterion = with_modes(sl.fit_shape_model(pairs, spacing=SPACING[2], **options))
     criterion(pairs.float().to(device), pairs.to(device), spacing=np.multiply(SPACING[2], 1.4))
     assert criterion.coverage()["whole"] == 1
 

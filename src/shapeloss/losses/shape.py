@@ -27,7 +27,7 @@ from shapeloss.losses.target_info import TargetStatus, inspect_target
 
 GROUPS = ("voxels", "band", "sdm", "pose", "modes")
 # A calibrated group pulls as a loss of its weight's size does, and a trained network's Dice + CE is
-# 0.1 to 0.3. Heavier weights helped on some tasks and hurt on others; see docs/results.md.
+# 0.1 to 0.3. docs/results.md has each group's effect on validation patients.
 DEFAULT_WEIGHTS = {"voxels": 0.15, "band": 0.1, "pose": 0.04, "modes": 0.002}
 _PAPER_WEIGHTS = {"pose": 0.02, "modes": 0.02}
 # Training calls without one whole organ, which chance would hardly give.
@@ -46,7 +46,7 @@ class ShapeLoss(CompositeLoss):
     | `"band"` | Idle | `SDMRegressionLoss(band=True)` |
     | `"sdm"` | Idle | `SDMRegressionLoss` |
     | `"pose"` | `MomentPoseLoss` | `ShapeFeatureLoss`, of the pose |
-    | `"modes"` | `LinearModeLoss` | `ShapeFeatureLoss`, of the modes |
+    | `"modes"` | `LinearModeLoss` if `weights` names it | `ShapeFeatureLoss`, of the modes |
 
     It is a `CompositeLoss`, and has its `terms`, `terms_by_group` and `term_weights`. The loss may
     be negative: choose checkpoints by `terms["total"]`.
@@ -56,7 +56,7 @@ class ShapeLoss(CompositeLoss):
         base: Any loss, or `False` for none. By default Dice + CE.
         spacing: The images' spacing; by default that of the fit.
         weights: The weight of each group to use. A group that is not named is left out. By
-            default all but `"sdm"` are used, as far as the network has the heads for them.
+            default one head gets `"voxels"` and `"pose"`, and two get all but `"sdm"`.
         calibration: How the variances of eq. 6 are found: as `"running"` means, as the paper's
             `"learnable"` parameters, which the optimiser must be given, or not at all.
         norm: `"l1"` or `"l2"`, for all groups but `"voxels"`.
@@ -92,13 +92,15 @@ class ShapeLoss(CompositeLoss):
         sigmoid: bool = False,
         require_head: bool = False,
     ) -> None:
+        # With one head the mode terms cost time and gained nothing, so they must be asked for.
+        idle = {"band", "sdm", "modes"} if weights is None else {"band", "sdm"}
         weights = _read_weights(DEFAULT_WEIGHTS if weights is None else weights)
         stack = ModelStack.of(model, spacing)
         if len(weights) > 1 and not stack.posed.any():
             weights.pop("pose", None)
-        require_head = require_head or weights.keys() <= {"band", "sdm"}
+        require_head = require_head or weights.keys() <= idle
         super().__init__(
-            {group: _term(group, stack, read_norm(norm), require_head) for group in weights},
+            {g: _term(g, stack, read_norm(norm), require_head, g in idle) for g in weights},
             weights=weights,
             base=DiceCrossEntropyLoss() if base is None else None if base is False else base,
             calibration=calibration,
@@ -217,15 +219,20 @@ def _count(stack: ModelStack, batch: Batch) -> Tensor:
     return found.sum((1, 3))
 
 
-def _term(group: Any, stack: ModelStack, norm: Norm, require_head: bool) -> SegmentationLoss:
+def _term(
+    group: Any, stack: ModelStack, norm: Norm, require_head: bool, idle_with_one_head: bool
+) -> SegmentationLoss:
     if group == "voxels":
         return SurfaceCrossEntropyLoss(stack)
-    if group in ("band", "sdm"):
-        regression = SDMRegressionLoss(stack, band=group == "band", norm=norm)
-        return regression if require_head else _ByHeads(regression, None)
-    features = ShapeFeatureLoss(stack, features=[group], norm=norm)
+    two_heads = (
+        SDMRegressionLoss(stack, band=group == "band", norm=norm)
+        if group in ("band", "sdm")
+        else ShapeFeatureLoss(stack, features=[group], norm=norm)
+    )
+    if require_head:
+        return two_heads
     stand_in = MomentPoseLoss if group == "pose" else LinearModeLoss
-    return features if require_head else _ByHeads(features, stand_in(stack, norm=norm))
+    return _ByHeads(two_heads, None if idle_with_one_head else stand_in(stack, norm=norm))
 
 
 def _read_weights(weights: Mapping[str, float]) -> dict[str, float]:
