@@ -1,48 +1,56 @@
 """What `refine` does to correct predictions, and to walls with one gap."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from scipy import ndimage
 from skimage.measure import euler_number
 from torch import Tensor
 from tqdm import tqdm
 
 from benchmarks.anatomy import data as readers
 from benchmarks.anatomy.data import Case, cross_fitted, echo_parts, fitted, load
+from benchmarks.anatomy.forms import FORMS, Forms
 from benchmarks.anatomy.tables import table
-from shapeloss import ShapeModel, signed_distance
+from shapeloss import ShapeModel
+from shapeloss.geometry.components import bounding_box
 
-FORMS = ("Even", "Uneven", "Smooth", "Blurred")
-# Each case takes the next size, since `refine` gives the same result at any.
+# Each case takes the next size. It sets how soft the members of an average are.
 SIZES = (2, 6, 15)
+# A volume takes even logits, and this many of the other forms in turn.
+_FORMS_PER_VOLUME = 3
 Job = tuple[list[ShapeModel], list[Case], dict[str, Any]]
 
 
 def run(data: Path, split: str) -> str:
-    """The test split adds three data sets, and gives each case a random field of its own."""
-    rows, sizes, sets = [], itertools.cycle(SIZES), development_jobs(data)
-    seeds = itertools.repeat(0)
+    """The test split adds three data sets, and draws the forms of every case anew."""
+    rows, sets, seeds = [], development_jobs(data), itertools.count()
     if split == "test":
         sets, seeds = itertools.chain(sets, held_out_jobs(data)), itertools.count(10_000)
     for name, jobs in sets:
         trials = [(models, case, options) for models, cases, options in jobs for case in cases]
-        dice = np.array(
-            [
-                survival(models, case, next(sizes), next(seeds), options)
-                for models, case, options in tqdm(trials, name, leave=False, disable=None)
-            ]
-        )
-        rows.append(
-            [name, len(dice), *(f"{low:.1f}" for low in dice.min(0)), (dice < 98).any(1).sum()]
-        )
-    header = ["Labels, and model", "Cases", *FORMS, "Cases under 98"]
-    return f"{table(header, rows)}\n\n{_walls(data)}"
+        dice, others = defaultdict(list), itertools.cycle(list(FORMS)[1:])
+        for models, case, options in tqdm(trials, name, leave=False, disable=None):
+            seed, forms = next(seeds), list(FORMS)
+            if case.labels.ndim == 3:
+                forms[1:] = itertools.islice(others, _FORMS_PER_VOLUME)
+            classes = max(int(case.labels.max()), *(max(m.summary.labels) for m in models), 2) + 1
+            maker = Forms(case, classes, SIZES[seed % len(SIZES)], seed)
+            for form in forms:
+                dice[form].append(survival(models, case, FORMS[form](maker), options))
+        rows.append([name, len(trials), *(_cell(np.array(dice[form])) for form in FORMS)])
+    return "\n\n".join(
+        [table(["Labels, and model", "Cases", *FORMS], rows), _walls(data), _tips(data)]
+    )
+
+
+def _cell(dice: np.ndarray) -> str:
+    harmed = (dice < 98).sum()
+    return f"{dice.min():.1f}" + f" ({harmed} of {len(dice)})" * bool(harmed)
 
 
 def development_jobs(data: Path) -> Iterator[tuple[str, list[Job]]]:
@@ -94,46 +102,28 @@ def _thinned(case: Case) -> Case:
 
 
 def survival(
-    models: list[ShapeModel], case: Case, size: int, seed: int, options: dict[str, Any]
-) -> list[float]:
-    """The Dice of the worst label, for each form of logits."""
-    classes = max(int(case.labels.max()), *(max(model.summary.labels) for model in models), 2) + 1
-    masks = torch.stack([case.labels == label for label in range(classes)])
-    worst = []
-    for logits in _forms(masks, case, size, seed):
-        for model in models:
-            logits = model.refine(logits, spacing=case.spacing, **options)
-        pairs = classes * case.labels.flatten().int() + logits.max(0).indices.flatten()
-        confusion = pairs.bincount(minlength=classes**2).view(classes, classes)
-        sizes = (confusion.sum(0) + confusion.sum(1))[1:]
-        worst.append((200 * confusion.diagonal()[1:] / sizes)[sizes > 0].min().item())
-    return worst
+    models: list[ShapeModel], case: Case, prediction: Tensor, options: dict[str, Any]
+) -> float:
+    """The Dice of the worst label, once each model has refined a prediction `(C, *S)`."""
+    for model in models:
+        prediction = model.refine(prediction, spacing=case.spacing, **options)
+    classes = len(prediction)
+    pairs = classes * case.labels.flatten().int() + prediction.max(0).indices.flatten()
+    confusion = pairs.bincount(minlength=classes**2).view(classes, classes)
+    sizes = (confusion.sum(0) + confusion.sum(1))[1:]
+    return (200 * confusion.diagonal()[1:] / sizes)[sizes > 0].min().item()
 
 
-def _forms(masks: Tensor, case: Case, size: int, seed: int) -> Iterator[Tensor]:
-    """The logits of each of `FORMS`."""
-    logits = (2.0 * masks - 1) * size
-    yield logits
-    logits[:, : len(case.labels) // 2] *= 0.7  # in a scan, the patient's left organs
-    yield logits
-    steps, field = np.divide(case.spacing, min(case.spacing)), _random_field(case, seed)
-    yield -6 * torch.tanh(signed_distance(masks[None], spacing=steps, truncate=8)[0] / 2) * field
-    blurred = torch.from_numpy(ndimage.gaussian_filter(masks.float(), [0, *1 / steps], truncate=3))
-    # Where the blur would wipe out a thin part, the true label still wins, but barely.
-    blurred = torch.where(masks, blurred.amax(0) + 0.01, blurred)
-    yield size * (2 * blurred - 1) * field
-
-
-def _random_field(case: Case, seed: int) -> Tensor:
-    """Factors `(1, *S)` that vary by 15% over 15 mm."""
-    knots = [
-        max(2, int(n * step / 15)) for n, step in zip(case.labels.shape, case.spacing, strict=True)
-    ]
-    noise = torch.randn(1, 1, *knots, generator=torch.Generator().manual_seed(seed))
-    noise = F.interpolate(
-        noise, case.labels.shape, mode="bilinear" if len(knots) == 2 else "trilinear"
-    )
-    return (0.15 * noise[0] / noise.std()).exp()
+def _tips(data: Path) -> str:
+    """Cut each kidney scan at a random place along each axis, and keep one side."""
+    model = fitted("kidney", load(readers.healthy_kidneys, data))
+    rng, dice = np.random.default_rng(1), []
+    for case in map(_thinned, load(readers.kidney_scans, data)):
+        for axis, span in enumerate(bounding_box(case.labels.numpy() == 1)):
+            cut = int(span.start + rng.uniform(0.15, 0.85) * (span.stop - span.start))
+            part = case._replace(labels=case.labels.tensor_split([cut], axis)[rng.integers(2)])
+            dice.append(survival([model], part, Forms(part, 3, 6, 0).even(), {"labels": 1}))
+    return f"Kidney scans cut through their kidneys, {len(dice)} crops: {_cell(np.array(dice))}."
 
 
 def _walls(data: Path) -> str:

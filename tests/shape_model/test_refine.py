@@ -329,7 +329,7 @@ def test_a_structure_that_may_be_absent_is_not_invented(heart_model, device):
     model = sl.fit_shape_model(masks, structures=[1, 2, 3], modes=1, **options)
     truth = hearts(2, [100], device)
     logits = one_hot(truth)
-    logits[:, 2:3][truth == 1] = 4.5
+    logits[:, 2:3][truth == 1] = 4 + torch.rand((truth == 1).sum(), device=device)
     assert (heart_model.refine(logits).argmax(1) == 1).any()
     assert not (model.refine(logits).argmax(1) == 1).any()
 

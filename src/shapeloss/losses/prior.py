@@ -18,16 +18,19 @@ from shapeloss.losses.model_stack import ModelLoss
 from shapeloss.losses.structures import Models
 from shapeloss.shape_model.matching import match_shape
 from shapeloss.shape_model.model import ShapeModel
-from shapeloss.shape_model.organs import LARGE
+from shapeloss.shape_model.organs import LARGE, NARROWEST
 
 # Up to this distance from the match, in truncations, a voxel may be either; at twice that it counts
 # in full.
 _TOLERANCE = 0.25
 # Networks trained on few scans are overconfident, so evidence grows only linearly up to this.
 _CERTAIN_ODDS = 4.0
-# How well a further match must fit to be an organ: one that the masks of the fit usually had, and
-# one more than that. Kidneys that a tumour has bitten reach 0.7, and a ball of 4 cm reaches 0.4.
-_EXPECTED_DICE, _SURPLUS_DICE = 0.5, 0.6
+# How well a further match must fit to be an organ: a large one that the masks of the fit usually
+# had, a large one more than that, and a small one. Kidneys that a tumour has bitten reach 0.7, as
+# a ball does, and healthy ones 0.9.
+_EXPECTED_DICE, _SURPLUS_DICE, _ALIKE_DICE = 0.5, 0.6, 0.85
+# Less than this share of an organ's volume is matched as if enlarged, so that only shape counts.
+_ENLARGED = 0.6
 
 
 class ShapePriorLoss(ModelLoss):
@@ -132,17 +135,21 @@ def _match_organs(
     probability = (log_odds / (2 * _CERTAIN_ODDS) + 0.5).clamp(0, 1)
     match = match_shape(model, probability, spacing)
     organs = torch.ones_like(spacing[:, 0])
+    voxel, dims = spacing.prod(1) / model.frame.volume, model.frame.dims
     for number in range(1, most):
         left = probability * (match.amin(1, keepdim=True) > _TOLERANCE)
-        another = match_shape(model, left, spacing)
-        predicted, expected = left > 0.5, another < 0
+        predicted = left > 0.5
+        zoom = (_ENLARGED / (count_voxels(predicted) * voxel)) ** (1 / dims)
+        another = match_shape(model, left, spacing * zoom.clamp(1, 1 / NARROWEST)[:, None])
+        expected = another < 0
         total = count_voxels(predicted & (another < 1)) + count_voxels(expected)
         shared = count_voxels(predicted & expected)
+        alike, large = 2 * shared > _ALIKE_DICE * total, shared * voxel > LARGE
         if number < model.instances:
-            found = 2 * shared > _EXPECTED_DICE * total
+            found = alike | (large & (2 * shared > _EXPECTED_DICE * total))
         else:  # any blob at the border could be the tip of an organ, so its size counts too
-            large = shared * spacing.prod(1) > LARGE * model.frame.volume
-            found = large & (2 * shared > _SURPLUS_DICE * total)
+            alike = alike & (shared * voxel > NARROWEST**dims)
+            found = alike | (large & (2 * shared > _SURPLUS_DICE * total))
         match = torch.where(per_sample(found, match), torch.minimum(match, another), match)
         organs = organs + found
     return match, organs

@@ -49,6 +49,8 @@ def match_shape(
     spacing: Tensor,
     visible: Tensor | None = None,
     centre: Tensor | float = 0.0,
+    *,
+    stiffness: float = _STIFFNESS,
 ) -> Tensor:
     """The distance maps `(B, C, *S)` of the best match, in units of the truncation.
 
@@ -58,6 +60,7 @@ def match_shape(
         spacing: `(B, D)`.
         visible: `(B, 1, *S)`: 1 where the probabilities count, and 0 where anything may be.
         centre: Where the centre `(B, D)` of a crop lies in its image, for models without a pose.
+        stiffness: How firmly the match is held near the mean.
     """
     transformer, basis, limits = model.transformer, model.basis, model.limits
     frame, batch = transformer.frame, len(probability)
@@ -67,7 +70,7 @@ def match_shape(
     mean = basis.mean.to(probability.dtype).view(basis.shape)
     modes = (basis.modes * per_sample(basis.deviations, basis.modes)).to(mean.dtype)
     modes = modes.view(-1, *basis.shape)
-    fine = _Descent(transformer, limits, frame.grid, mean, modes, _FINE_BAND)
+    fine = _Descent(transformer, limits, frame.grid, mean, modes, _FINE_BAND, stiffness)
     if transformer.search is None:
         moments = measure_moments(visible, spacing)
         pose = transformer(visible, spacing, moments=moments).pose
@@ -77,7 +80,9 @@ def match_shape(
         )
     else:
         mean, modes = frame.coarsen(mean), frame.coarsen(modes[:_ROUGH_MODES])
-        rough = _Descent(transformer, limits, frame.coarse_grid, mean, modes, _ROUGH_BAND)
+        rough = _Descent(
+            transformer, limits, frame.coarse_grid, mean, modes, _ROUGH_BAND, stiffness
+        )
         window = find_window(frame, limits, evidence, spacing)
         guesses = first_guesses(transformer.search, limits, window)
         views, steps = (
@@ -108,12 +113,14 @@ class _Descent:
         mean: Tensor,
         modes: Tensor,
         band: float,
+        stiffness: float,
     ) -> None:
         frame = transformer.frame
         assert isinstance(grid.spacing, float)
         self.grid, self.step, self.radius = grid, grid.spacing, frame.radius
         self.mean, self.modes = mean.flatten(), modes.flatten(1)
         self.band, self.scales = band * frame.truncation, limits.plausible_scales
+        self.stiffness = stiffness
         by_pose = pose_jacobian(mean, self.step, frame.radius).transpose(0, 1)
         if transformer.search is None:
             by_pose = torch.zeros_like(by_pose)
@@ -172,7 +179,7 @@ class _Descent:
     def _prior(self, excess: Tensor) -> Tensor:
         """The weight of each squared departure. Squaring `excess` discounts mere softness."""
         misfit = excess.square().sum(1, keepdim=True) * self.share * self.width
-        return self.precisions * (_STIFFNESS * (misfit + _LEAST_MISFIT)).square()
+        return self.precisions * (self.stiffness * (misfit + _LEAST_MISFIT)).square()
 
     def _departures(self, candidate: _Candidate) -> Tensor:
         """From the typical organ, which may lie anywhere and at any angle."""

@@ -35,8 +35,10 @@ _SPECK, LARGE, _WHOLE = 0.02, 0.2, 0.67
 # sure of a diseased kidney than of the healthy one.
 LARGE_UNSURE = 0.35
 # A piece that is narrower than this share of an organ is none, whatever it looks like.
-_NARROWEST = 1 / 3
-# An organ of that size is rebuilt worse than usual by up to this Dice, and no mode lies beyond
+NARROWEST = 1 / 3
+# The tip of an organ has this share of its widest section at the border, and less at its other end.
+_TAPER = 0.7
+# An organ of another size is rebuilt worse than usual by up to this Dice, and no mode lies beyond
 # this many standard deviations. A ball in place of a kidney fails the second.
 _WORSE_DICE, _FURTHEST_MODE = 0.1, 3.5
 # The model says nothing of where an organ ends if it rebuilds its own masks worse than this, or
@@ -168,8 +170,22 @@ class Scene:
 
     def is_alike(self, group: np.ndarray) -> bool:
         """Whether some pieces look like the organ, at whatever size."""
-        sizeable = self.volumes[group].sum() >= _NARROWEST**self.model.frame.dims
+        sizeable = self.volumes[group].sum() >= NARROWEST**self.model.frame.dims
         return sizeable and self._is_complete(group) and self._oddness(group) < 1
+
+    def is_tip(self, piece: int) -> bool:
+        """Whether a piece may be the end of an organ out of view: it tapers from one border."""
+        box, sides = self.box(np.array([piece])), []
+        mask = self.pieces.mask([piece], self.pieces.box([piece]))
+        for axis, (part, size) in enumerate(zip(box, self.labels.shape, strict=True)):
+            areas = np.moveaxis(mask, axis, 0).reshape(mask.shape[axis], -1).sum(1)
+            sides += [areas] * (part.start == 0) + [areas[::-1]] * (part.stop == size)
+        if len(sides) != 1:
+            return False
+        areas = sides[0]
+        return bool(
+            areas[0] >= _TAPER * areas.max() and (len(areas) < 3 or areas[-1] < _TAPER * areas[0])
+        )
 
     def _oddness(self, group: np.ndarray) -> float:
         """Under 1 if the shape of some pieces, but not their size, could be the organ's."""

@@ -9,7 +9,7 @@ from shapeloss.shape_model.organs import Scene
 from shapeloss.shape_model.refinement.certainty import WEAK, Classes
 from shapeloss.shape_model.refinement.crop import Crop
 from shapeloss.shape_model.refinement.prediction import Prediction, Voxels
-from shapeloss.shape_model.refinement.repair import Repair
+from shapeloss.shape_model.refinement.repair import SMALL, Repair
 from shapeloss.shape_model.refinement.report import RefineReport, plural
 from shapeloss.shape_model.structures import Structures
 
@@ -40,11 +40,19 @@ def refine_case(
     if len(scene.volumes) == 0:
         return RefineReport(0, {}, {}, ("it holds none of the model's labels",))
     usual = certainty(scene.volumes.argmax(keepdims=True))
-    organs, strays = scene.sort(lambda group: certainty(group) >= WEAK * usual)
+
+    def is_sure(group: np.ndarray) -> bool:
+        return certainty(group) >= WEAK * usual
+
+    organs, strays = scene.sort(is_sure)
     if not organs:
         return RefineReport(0, {}, {}, ("it holds only specks",))
 
     notes = []
+    sizeable = strays[scene.volumes[strays] > SMALL * scene.volumes[np.concatenate(organs)].sum()]
+    if tips := [piece for piece in sizeable if scene.is_tip(piece) and is_sure(piece[None])]:
+        strays = np.setdiff1d(strays, tips)
+        notes.append(f"kept {plural(len(tips), 'piece')} at the border, which may be real")
     if len(strays):
         voxels = scene.voxels(strays)
         _assign(prediction, voxels, np.zeros(len(voxels[0]), int), classes, usual)

@@ -2,7 +2,7 @@
 
 So the logits' scale does not matter. Nor does their smoothness: every network is less sure near a
 surface, and a voxel is compared only with others as deep in its structure. One weak voxel proves
-little, so doubt takes a neighbourhood of them.
+little, so doubt takes a neighbourhood of them, in which the network wavers between two labels.
 """
 
 import math
@@ -19,12 +19,14 @@ from shapeloss.shape_model.structures import Structures, select_labels
 # A margin is weak under this share of the usual one. Those of a correct prediction vary too, but
 # seldom by so much.
 WEAK = 0.5
-# From this share of the usual margin deep in its structure, a voxel never changes. So the surest
-# quarter of every structure stays.
+# From this share of its label's usual margin, a voxel is never in doubt.
 _SURE = 0.8
-# A neighbourhood reaches this many radii of the organ each way. Doubt begins and is full at these
-# mean weaknesses in it, where a margin of 0 counts 1. Networks trained on 10 scans average 0.02.
-_REACH, _LEAST_WEAKNESS, _FULL_WEAKNESS = 0.4, 0.002, 0.02
+# A margin lies on a slope if a neighbour's is under the first share of it, and it is itself under
+# the second share of one within two voxels.
+_FALL, _RISE = 0.3, 0.4
+# A neighbourhood reaches this many radii of the organ each way. Doubt begins at this mean weakness
+# of wavering voxels in it, where a margin of 0 counts 1, and is full at this much more.
+_REACH, _LEAST_WAVERING, _FULL_WAVERING = 0.4, 0.002, 0.004
 # The usual margin is this quantile, since in a poor prediction the median voxel is unsure itself.
 _QUANTILE = 0.75
 # Logits level off within this many voxels of a surface. Depths count as equal to a quarter voxel.
@@ -71,13 +73,19 @@ class Certainty(NamedTuple):
     """Of the voxels around one organ.
 
     Attributes:
-        doubt: By how much each margin falls short of a sure one, where its neighbourhood is weak.
+        shortfall: By how much each margin falls short of a sure one.
+        doubt: The same, but only where the network wavers nearby.
+        weak: Voxels whose margin is weak for their label and depth.
+        deep: Voxels that do not lie on a surface.
         sure: Voxels whose margin is neither weak, nor less than its doubt.
         inside: The usual margin of the organ's voxels.
         outside: That of the background.
     """
 
-    doubt: Tensor
+    shortfall: np.ndarray
+    doubt: np.ndarray
+    weak: np.ndarray
+    deep: np.ndarray
     sure: np.ndarray
     inside: float
     outside: float
@@ -92,29 +100,52 @@ def measure_certainty(
     radius: float,
 ) -> Certainty:
     """The certainty in a crop, where the organ's voxels are `own`, and its usual size `radius`."""
-    weakness, doubt = np.zeros((2, *margins.shape), margins.dtype)
-    deep, outside = np.zeros_like(own), math.inf
+    weakness, shortfall = np.zeros((2, *margins.shape), margins.dtype)
+    free, deep, outside = own | (labels == 0), np.zeros_like(own), math.inf
     for rows in classes.kinds:
-        mask = select_labels(labels, np.take(classes.labels, rows)) & (own | (labels == 0))
-        values = margins[mask]
-        if len(values) == 0:
-            continue
-        usual = _usual(values)
-        outside = usual if rows == [0] else outside
-        doubt[mask] = (_SURE * usual - values).clip(min=0)
-        if values.min() < WEAK * usual:
-            local = _usual_by_level(values, _depth_levels(mask, spacing)).clip(1e-30, usual)
-            weakness[mask] = (1 - values / (WEAK * local)).clip(min=0)
-            # A surface may pass through any voxel beside it, and a thin structure has no others.
-            deep |= scipy.ndimage.binary_erosion(mask, border_value=1)
-    window = [2 * round(_REACH * radius / step) + 1 for step in spacing]
-    around = scipy.ndimage.uniform_filter(weakness * deep, window) if deep.any() else 0
-    doubt *= np.clip((around - _LEAST_WEAKNESS) / (_FULL_WEAKNESS - _LEAST_WEAKNESS), 0, 1)
-    sure = (weakness == 0) & (doubt <= margins)
-    return Certainty(torch.from_numpy(doubt), sure, float(np.median(margins[own])), outside)
+        members = np.take(classes.labels, rows)
+        kind, levels = select_labels(labels, members) & free, None
+        # A surface may pass through any voxel beside it, and a thin structure has no others.
+        deep |= scipy.ndimage.binary_erosion(kind, border_value=1)
+        for label in members:  # a network may be less sure of a tumour than of its kidney
+            mask = kind & (labels == label)
+            values = margins[mask]
+            if len(values) == 0:
+                continue
+            usual = usual_margin(values)
+            outside = usual if label == 0 else outside
+            shortfall[mask] = (_SURE * usual - values).clip(min=0)
+            if values.min() < WEAK * usual:
+                levels = _depth_levels(kind, spacing) if levels is None else levels
+                local = _usual_by_depth(values, levels[mask[kind]], deep[mask]).clip(1e-30, usual)
+                weakness[mask] = (1 - values / (WEAK * local)).clip(min=0)
+    weak, doubt = weakness > 0, np.zeros_like(shortfall)
+    wavering = _wavering(margins, weak & deep, free & ~deep)
+    if wavering.any():
+        window = [2 * round(_REACH * radius / step) + 1 for step in spacing]
+        around = scipy.ndimage.uniform_filter(weakness * wavering, window)
+        doubt = shortfall * ((around - _LEAST_WAVERING) / _FULL_WAVERING).clip(0, 1)
+    sure = ~weak & (doubt <= margins)
+    return Certainty(shortfall, doubt, weak, deep, sure, float(np.median(margins[own])), outside)
 
 
-def _usual(values: np.ndarray) -> float:
+def _wavering(margins: np.ndarray, candidates: np.ndarray, surface: np.ndarray) -> np.ndarray:
+    """Those `candidates` that lie on a long slope of the margin towards 0.
+
+    An average of sharp predictions has weak margins too, but in flat steps. A resampled one has
+    slopes, but each voxel behind its surface is surer than those on it.
+    """
+    if not (candidates.any() and surface.any()):
+        return np.zeros_like(candidates)
+    wavering = candidates & (margins < usual_margin(margins[surface]))
+    if wavering.any():
+        wavering &= scipy.ndimage.minimum_filter(margins, 3) < _FALL * margins
+        wavering &= margins < _RISE * scipy.ndimage.maximum_filter(margins, 5)
+    return wavering
+
+
+def usual_margin(values: np.ndarray) -> float:
+    """The one that is typical of these margins."""
     sample = values[:: len(values) // _SAMPLES + 1]
     rank = int(_QUANTILE * len(sample))
     return float(np.partition(sample, rank)[rank])
@@ -130,7 +161,9 @@ def _depth_levels(mask: np.ndarray, spacing: tuple[float, ...]) -> np.ndarray:
     return np.asarray(levels)
 
 
-def _usual_by_level(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+def _usual_by_depth(values: np.ndarray, levels: np.ndarray, deep: np.ndarray) -> np.ndarray:
+    """The usual margin at each voxel's depth. Inside, it is at least that of the surface."""
     order, counts = np.argsort(levels, kind="stable"), np.bincount(levels)
     groups = np.split(values[order], counts.cumsum()[:-1])
-    return np.array([_usual(group) if len(group) else 0 for group in groups], values.dtype)[levels]
+    usual = np.array([usual_margin(g) if len(g) else 0 for g in groups], values.dtype)[levels]
+    return usual if deep.all() else np.maximum(usual, deep * usual_margin(values[~deep]))

@@ -13,7 +13,7 @@ from shapeloss.shape_model.structures import name_structure, select_labels
 
 # Pieces and holes up to this share of their structure are mended unasked. If they were right after
 # all, that costs under one point of Dice.
-_SMALL = 0.015
+SMALL = 0.015
 # A piece is part of the match if it lies within this many truncations of it.
 _TOLERANCE = 0.25
 # The widest gap between two pieces that is closed, and half that in a ring, in radii of the organ.
@@ -71,13 +71,13 @@ class Repair:
         sure = self._are_sure(pieces) & ~self._are_doubted_specks(pieces)
         often_more = count.is_common(len(main) + 1)
         # Small pieces go. So do all of a cloud of them, unless the network is sure.
-        small = _smallest(pieces.sizes, _SMALL * total) | (~sure & (pieces.sizes < _SMALL * total))
+        small = _smallest(pieces.sizes, SMALL * total) | (~sure & (pieces.sizes < SMALL * total))
         strays, kept = extra[small[extra]].tolist(), 0
         for piece in extra[~small[extra]].tolist():
             # A kidney may have two tumours. A chamber may be absent, but is seldom in two pieces.
             if not count.regular and (sure[piece] or often_more or self.crop.match is None):
                 continue
-            sizeable, part = pieces.sizes[piece] >= _SMALL * total, pieces.mask([piece])
+            sizeable, part = pieces.sizes[piece] >= SMALL * total, pieces.mask([piece])
             if sizeable and self._fill_slice(body, part, index):
                 continue
             matched = self._is_matched(pieces, piece, index, _TOLERANCE)
@@ -145,7 +145,7 @@ class Repair:
         if not mask.any():
             return
         holes = find_holes(mask)
-        small = _smallest(holes.sizes, _SMALL * mask.sum())
+        small = _smallest(holes.sizes, SMALL * mask.sum())
         if (~small).sum() < count.usual and count.regular and index < len(self.structures):
             if not self._close_ring(mask, index):
                 self._left.append(f"left an opening {self._in(index)}, too wide to be sure of")
@@ -157,7 +157,7 @@ class Repair:
         doubted = ~self._are_sure(holes)
         allowed = doubted | (count.surprise(count.usual + 1) >= _UNHEARD_OF)
         # Voxels of another structure may go if they are its fringe: few of it, or doubted.
-        spare, share = np.ones_like(free), np.where(doubted, LARGE, _SMALL)
+        spare, share = np.ones_like(free), np.where(doubted, LARGE, SMALL)
         for label in self.crop.classes.labels[1:]:
             spare &= holes.count(self.labels == label) <= share * (self.labels == label).sum()
         allowed &= spare
@@ -175,7 +175,7 @@ class Repair:
 
     def _close_ring(self, mask: np.ndarray, index: int) -> bool:
         """Close the narrowest gap whose closing makes a hole, and leave other notches alone."""
-        least, step = _SMALL * mask.sum(), min(self.crop.spacing)
+        least, step = SMALL * mask.sum(), min(self.crop.spacing)
         holes = (find_holes(mask).sizes > least).sum()
         for radius in np.arange(step, _WIDEST_RING_GAP * self.model.frame.radius + step, step / 2):
             closed = self._closing(mask, radius) & ~self.crop.locked
@@ -208,8 +208,8 @@ class Repair:
 
     def _are_doubted_specks(self, pieces: Pieces) -> np.ndarray:
         """A structure of mere specks sets no standard of certainty, so any doubt in one counts."""
-        doubted = pieces.count(self.crop.certainty.doubt.numpy() > 0) > 0
-        doubted &= pieces.sizes < _SMALL * self.crop.own.sum()
+        doubted = pieces.count(self.crop.certainty.doubt > 0) > 0
+        doubted &= pieces.sizes < SMALL * self.crop.own.sum()
         return doubted & (doubted.any() and self.crop.match is not None)  # it may be a tumour
 
     def _is_matched(self, pieces: Pieces, piece: int, index: int, tolerance: float) -> bool:
