@@ -52,7 +52,7 @@ class Forms:
 
     def resampled(self) -> Tensor:
         shape = self.case.labels.shape
-        halved = F.interpolate(self.masks[None].float(), [n // 2 for n in shape], mode="area")
+        halved = F.interpolate(self.even().softmax(0)[None], [n // 2 for n in shape], mode="area")
         return self._probabilities(F.interpolate(halved, shape, mode=self.linear)[0])
 
     def _even_or_smooth(self) -> Tensor:

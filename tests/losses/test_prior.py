@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from phantoms import SHAPE, dice, hearts, kidney_masks, kidney_pair
+from phantoms import SHAPE, SPACING, dice, hearts, kidney_masks, kidney_pair
 from stalls import ForbidStalls
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -42,6 +42,20 @@ def test_two_organs_cost_as_little_as_one(model, dims, device):
     halves = [prior(logits_of(half)) for half in pair.chunk(2, -1)]
     assert prior(logits_of(pair)) < 2 * max(halves)
     assert sl.ShapePriorLoss(model, ramp_steps=0, instances=1)(logits_of(pair)) > 10 * max(halves)
+
+
+def test_a_small_second_organ_is_kept_but_a_ball_of_its_size_is_not(model_3d, device):
+    prior = sl.ShapePriorLoss(model_3d, ramp_steps=0)
+    first, small = kidney_pair(3, 100, device, scale=0.5).chunk(2, -1)
+    grid = torch.stack(torch.meshgrid(*map(torch.arange, SHAPE[3]), indexing="ij"), -1)
+    radii = ((grid - 15) * torch.tensor(SPACING[3])).norm(dim=-1).to(device)
+    ball = (radii < radii.flatten().kthvalue(int(small.sum())).values)[None, None]
+    kept, erased = (
+        descend(prior, logits_of(torch.cat([first, second], -1), 3), 8).chunk(2, -1)[1] > 0
+        for second in (small, ball)
+    )
+    assert dice(kept, small) > 0.97
+    assert not erased.any()
 
 
 def test_descent_keeps_both_organs(pair_model, device):

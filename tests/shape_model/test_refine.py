@@ -112,34 +112,85 @@ def test_noisy_structures_come_back_whole_and_closer(heart_model, device):
         assert [topology(case == label) for label in (1, 2, 3)] == [(1, 0), (1, 1), (1, 0)]
 
 
-def correct_logits(labels, form):
-    """Logits whose argmax is `labels`, and whose size varies by 15% over a few pixels."""
-    masks = one_hot(labels) > 0
-    field = F.interpolate(torch.randn(len(labels), 1, 9, 9), labels.shape[2:], mode="bilinear")
+def correct_prediction(labels, form):
+    """Logits or probabilities whose argmax is `labels`, and whose margins vary widely."""
+    masks, size = one_hot(labels) > 0, labels.shape[2:]
+    mode = "bilinear" if len(size) == 2 else "trilinear"
+    field = F.interpolate(torch.randn(len(labels), 1, *[9] * len(size)), size, mode=mode)
     field = (0.15 * field / field.std()).exp().to(labels.device)
+    smooth = -6 * torch.tanh(sl.signed_distance(masks, truncate=8) / 2) * field
     if form == "smooth":
-        return -6 * torch.tanh(sl.signed_distance(masks, truncate=8) / 2) * field
+        return smooth
     if form == "blurred":
         blurred = F.avg_pool2d(masks.float(), 3, 1, 1, count_include_pad=False)
         return 12 * torch.where(masks, blurred.amax(1, True) + 0.01, blurred) * field
-    logits = logits_of(masks)
-    logits[:, :, : labels.shape[2] // 2] *= 0.6
+    if form.startswith("averaged"):
+        member = logits_of(masks, 6).softmax(1)
+        return 0.8 * member + 0.2 * member.roll(int(form[-1]), 3)
+    if form.startswith("resampled"):
+        given = masks.float() if form == "resampled" else logits_of(masks, 2).softmax(1)
+        halved = F.interpolate(given, [n // 2 for n in size], mode="area")
+        shares = F.interpolate(halved, size, mode=mode)
+        shares = torch.where(masks, shares.maximum((shares * ~masks).amax(1, True) + 0.01), shares)
+        return shares / shares.sum(1, True)
+    logits = smooth if form == "smooth seam" else logits_of(masks)
+    logits[:, :, : size[0] // 2] *= 0.3
     return logits
 
 
-@pytest.mark.parametrize("form", ["smooth", "blurred", "uneven"])
+@pytest.mark.parametrize(
+    "form", ["smooth", "blurred", "seam", "smooth seam", "averaged 2", "averaged 4", "resampled"]
+)
 def test_correct_but_unusual_structures_survive_varying_logits(heart_model, device, form):
     truth = hearts(2, range(100, 106), device, max_angle=0, max_shift=0)
     truth[:3][truth[:3] == 1] = 2
     truth[:3, :, 26:32, 26:29] = 1  # a tiny ventricle
-    truth[3:, :, 28:33, 40:][truth[3:, :, 28:33, 40:] == 0] = 2  # a spur on the wall
-    logits = correct_logits(truth, form)
-    assert torch.equal(logits.argmax(1, True), truth.long())
-    refined = heart_model.refine(logits).argmax(1, True)
+    truth[3:, :, 28:33, 28:][truth[3:, :, 28:33, 28:] == 0] = 2  # a spur on the wall
+    prediction = correct_prediction(truth, form)
+    assert torch.equal(prediction.argmax(1, True), truth.long())
+    refined = heart_model.refine(prediction).argmax(1, True)
     for label in (1, 2, 3):
         assert (dice(refined == label, truth == label) > 0.98).all()
-    replaced = heart_model.refine(logits, strength=math.inf).argmax(1, True)
+    replaced = heart_model.refine(prediction, strength=math.inf).argmax(1, True)
     assert (dice(replaced == 2, truth == 2) < 0.95).all()
+
+
+@pytest.mark.parametrize("form", ["averaged 2", "resampled", "resampled softmax"])
+def test_a_correct_but_dented_volume_survives_averaging_and_resampling(model_3d, device, form):
+    truth = kidney_masks(3, [100, 101], device)
+    truth = truth & truth.roll((3, 2), (2, 3)) | truth.roll(4, 4) & truth.roll(-5, 2)
+    refined = model_3d.refine(correct_prediction(truth, form), labels=1).argmax(1, True)
+    assert (dice(refined == 1, truth) > 0.99).all()
+
+
+def test_an_outline_is_corrected_where_the_margin_creeps_through_zero(model, dims, device):
+    truth = kidney_masks(dims, range(100, 104), device)
+    mode = "bilinear" if dims == 2 else "trilinear"
+    noise = F.interpolate(torch.randn(4, 1, *[n // 3 for n in SHAPE[dims]]), SHAPE[dims], mode=mode)
+    logits = -sl.signed_distance(truth, truncate=6) + 2.5 * noise.to(device)
+    mended, refined = model.refine(logits > 0), model.refine(logits) > 0
+    assert (refined != truth).sum() < 0.8 * (mended != truth).sum()
+
+
+def test_a_label_of_which_the_network_is_less_sure_stays(model_2d, device):
+    truth, tumour, _ = leaking(device)
+    labels = truth + 2 * tumour
+    logits = one_hot(labels, 6, 3) / (1 + 2 * tumour)
+    assert torch.equal(model_2d.refine(logits, labels=(1, 2)).argmax(1, True), labels)
+
+
+def test_the_tip_of_a_second_organ_at_the_border_stays_unless_it_is_weak(model_2d, device):
+    pair = kidney_pair(2, 100, device, max_angle=0, max_shift=0)
+    start = SHAPE[2][1] + pair[0, 0, :, SHAPE[2][1] :].any(0).byte().argmax()
+    cut = pair[..., : start + 3]
+    assert 0.03 < cut[..., start:].sum() / cut.sum() < 0.15
+    logits = logits_of(cut)
+    refined, (report,) = model_2d.refine(logits, report=True)
+    assert dice(refined[..., start:] > 0, cut[..., start:]) > 0.9
+    assert "kept 1 piece at the border" in str(report)
+    assert not model_2d.refine(F.pad(cut, [0, 5]))[..., start:].any()
+    logits[..., start:] = logits[..., start:].clamp(max=1)
+    assert (model_2d.refine(logits)[..., start:] < 0).all()
 
 
 def test_doubt_in_one_place_spares_an_unusual_part_elsewhere(model_2d, device):

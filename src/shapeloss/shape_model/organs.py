@@ -36,8 +36,8 @@ _SPECK, LARGE, _WHOLE = 0.02, 0.2, 0.67
 LARGE_UNSURE = 0.35
 # A piece that is narrower than this share of an organ is none, whatever it looks like.
 NARROWEST = 1 / 3
-# The tip of an organ has this share of its widest section at the border, and less at its other end.
-_TAPER = 0.7
+# The tip of an organ has this share of its widest section at the border, at least.
+_WIDE_CUT = 0.7
 # An organ of another size is rebuilt worse than usual by up to this Dice, and no mode lies beyond
 # this many standard deviations. A ball in place of a kidney fails the second.
 _WORSE_DICE, _FURTHEST_MODE = 0.1, 3.5
@@ -182,10 +182,8 @@ class Scene:
             sides += [areas] * (part.start == 0) + [areas[::-1]] * (part.stop == size)
         if len(sides) != 1:
             return False
-        areas = sides[0]
-        return bool(
-            areas[0] >= _TAPER * areas.max() and (len(areas) < 3 or areas[-1] < _TAPER * areas[0])
-        )
+        cut, end, widest = sides[0][0], sides[0][-1], sides[0].max()
+        return bool(cut >= _WIDE_CUT * widest and (len(sides[0]) == 1 or end < cut))
 
     def _oddness(self, group: np.ndarray) -> float:
         """Under 1 if the shape of some pieces, but not their size, could be the organ's."""

@@ -27,6 +27,12 @@ _FALL, _RISE = 0.3, 0.4
 # A neighbourhood reaches this many radii of the organ each way. Doubt begins at this mean weakness
 # of wavering voxels in it, where a margin of 0 counts 1, and is full at this much more.
 _REACH, _LEAST_WAVERING, _FULL_WAVERING = 0.4, 0.002, 0.004
+# But it reaches this many voxels at least, or one voxel would be enough for doubt in a small organ.
+_LEAST_REACH = 4
+# Within two voxels of a surface, a network's margins grow 3 to 8 times, and those of a resampled
+# mask 13 times or more. A network's then have up to 0.85 of their size two voxels further on, and
+# resampled ones have levelled off.
+_STEEPEST, _LEVEL = 9.0, 0.93
 # The usual margin is this quantile, since in a poor prediction the median voxel is unsure itself.
 _QUANTILE = 0.75
 # Logits level off within this many voxels of a surface. Depths count as equal to a quarter voxel.
@@ -120,27 +126,38 @@ def measure_certainty(
                 local = _usual_by_depth(values, levels[mask[kind]], deep[mask]).clip(1e-30, usual)
                 weakness[mask] = (1 - values / (WEAK * local)).clip(min=0)
     weak, doubt = weakness > 0, np.zeros_like(shortfall)
-    wavering = _wavering(margins, weak & deep, free & ~deep)
+    wavering = _wavering(margins, labels, weak & deep, free & ~deep)
     if wavering.any():
-        window = [2 * round(_REACH * radius / step) + 1 for step in spacing]
+        window = [2 * max(round(_REACH * radius / step), _LEAST_REACH) + 1 for step in spacing]
         around = scipy.ndimage.uniform_filter(weakness * wavering, window)
         doubt = shortfall * ((around - _LEAST_WAVERING) / _FULL_WAVERING).clip(0, 1)
     sure = ~weak & (doubt <= margins)
     return Certainty(shortfall, doubt, weak, deep, sure, float(np.median(margins[own])), outside)
 
 
-def _wavering(margins: np.ndarray, candidates: np.ndarray, surface: np.ndarray) -> np.ndarray:
+def _wavering(
+    margins: np.ndarray, labels: np.ndarray, candidates: np.ndarray, surface: np.ndarray
+) -> np.ndarray:
     """Those `candidates` that lie on a long slope of the margin towards 0.
 
     An average of sharp predictions has weak margins too, but in flat steps. A resampled one has
-    slopes, but each voxel behind its surface is surer than those on it.
+    slopes, but they are short, and end in certainty.
     """
     if not (candidates.any() and surface.any()):
         return np.zeros_like(candidates)
-    wavering = candidates & (margins < usual_margin(margins[surface]))
+    filters = scipy.ndimage
+    highest = filters.maximum_filter(margins, 5)
+    edge, near = usual_margin(margins[surface]), usual_margin(highest[surface])
+    if near > _STEEPEST * edge:
+        return np.zeros_like(candidates)
+    wavering = candidates & (margins < edge) & (margins < _RISE * highest)
     if wavering.any():
-        wavering &= scipy.ndimage.minimum_filter(margins, 3) < _FALL * margins
-        wavering &= margins < _RISE * scipy.ndimage.maximum_filter(margins, 5)
+        wavering &= filters.minimum_filter(margins, 3) < _FALL * margins
+    if margins.ndim == 3 and wavering.any():
+        further = usual_margin(filters.maximum_filter(highest, 5)[surface])
+        if near > _LEVEL * further:  # a short slope still reaches past an edge of a surface voxel
+            edges = filters.generate_binary_structure(3, 2)
+            wavering &= filters.morphological_gradient(labels.astype("i4"), footprint=edges) == 0
     return wavering
 
 

@@ -207,8 +207,9 @@ class Repair:
         return pieces.count(sure) > pieces.sizes / 2
 
     def _are_doubted_specks(self, pieces: Pieces) -> np.ndarray:
-        """A structure of mere specks sets no standard of certainty, so any doubt in one counts."""
-        doubted = pieces.count(self.crop.certainty.doubt > 0) > 0
+        """A structure of mere specks sets no standard of certainty, so any doubt at all counts."""
+        certainty = self.crop.certainty
+        doubted = (pieces.count(certainty.shortfall > 0) > 0) & certainty.doubt.any()
         doubted &= pieces.sizes < SMALL * self.crop.own.sum()
         return doubted & (doubted.any() and self.crop.match is not None)  # it may be a tumour
 
