@@ -20,12 +20,15 @@ class Augmentation(NamedTuple):
         degrees: The largest rotation about each axis.
         zoom: The largest enlargement; its inverse is the largest reduction.
         shift: The largest shift, as a share of the image's size.
+        unwarped: The share of samples that are only flipped. Resampling smooths a voxel's own
+            speckle away, and a network that has never seen it fails on a raw scan.
     """
 
     flips: tuple[int, ...] = ()
     degrees: float = 20.0
     zoom: float = 1.2
     shift: float = 0.06
+    unwarped: float = 0.0
 
     def __call__(
         self, images: Tensor, labels: Tensor, generator: torch.Generator
@@ -53,10 +56,14 @@ class Augmentation(NamedTuple):
         batch, dims = len(images), images.ndim - 2
         angles = _uniform((batch, count_angles(dims)), generator) * math.radians(self.degrees)
         matrix = rotation_matrix(angles) * self.zoom ** _uniform((batch, 1, 1), generator)
+        still = torch.zeros(batch, dtype=torch.bool)
+        if self.unwarped:
+            still = torch.rand(batch, generator=generator) < self.unwarped
+        matrix[still] = torch.eye(dims)
         for axis in self.flips:
             matrix[:, axis] *= torch.where(_uniform((batch, 1), generator) < 0, -1, 1)
-        size = torch.tensor(images.shape[2:])
-        return matrix, _uniform((batch, dims), generator) * self.shift * size
+        offset = _uniform((batch, dims), generator) * self.shift * torch.tensor(images.shape[2:])
+        return matrix, offset * ~still[:, None]
 
 
 def _restore_lost_labels(pulled: Tensor, labels: Tensor, matrix: Tensor, offset: Tensor) -> None:

@@ -56,14 +56,17 @@ def retinas(data: Path) -> Iterator[Scan]:
 
 
 ULTRASOUND_KIDNEYS = Dataset(
-    ultrasound_kidneys, (80, 40, 80), KIDNEY_SPACING[0], augmentation=Augmentation((0, 1), 15)
+    ultrasound_kidneys,
+    (80, 40, 80),
+    KIDNEY_SPACING[0],
+    augmentation=Augmentation((0, 1), 15, unwarped=0.5),
 )
 RETINAS = Dataset(
     retinas,
     (40 * OCT_GRID[0], 20 * OCT_GRID[0], 30 * OCT_GRID[0]),
     1.0,
     "pixels",
-    augmentation=Augmentation((1,), 10),
+    augmentation=Augmentation((1,), 10, unwarped=0.5),
     steps=700,
     batch_size=4,
 )

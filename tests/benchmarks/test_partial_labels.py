@@ -27,6 +27,16 @@ def test_image_and_labels_move_together(size):
     assert (bright != (moved == 1))[moved != UNLABELLED].sum() < 0.12 * labels.sum()
 
 
+def test_unwarped_samples_are_only_flipped():
+    labels = torch.randint(3, (1, 1, 12, 16)).expand(40, -1, -1, -1)
+    _, moved = Augmentation(flips=(1,), unwarped=0.5)(
+        labels.float(), labels, torch.Generator().manual_seed(0)
+    )
+    same, mirrored = ((moved == form).flatten(1).all(1).sum() for form in (labels, labels.flip(3)))
+    assert min(same, mirrored) >= 4
+    assert 12 <= same + mirrored <= 28
+
+
 def test_every_click_survives_in_its_structure():
     truth = acorns(range(16), size=(64, 64))[:, None]
     clicks = clicked(truth, 1).masked_fill(truth == 0, UNLABELLED)
