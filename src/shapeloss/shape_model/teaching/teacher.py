@@ -81,7 +81,8 @@ class Teacher(Module):
         odds, truth, spacing = [x.detach().to(self.crowding) for x in (odds, truth, spacing)]
         odds = odds.nan_to_num().clamp_(-_SUREST, _SUREST)
         evidence = (_SHARPNESS * odds).sigmoid_().mul_(~known).add_(truth)
-        marks, untried, lessons, found = truth, truth, [], []
+        marks, untried, found = truth, truth, []
+        lessons: list[Lesson] = []
         for instance in range(self.instances):
             if instance:
                 evidence = evidence * ~lessons[-1].holds
