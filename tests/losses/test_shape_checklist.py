@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from phantoms import distances, kidney_masks, with_modes
+from phantoms import distances, kidney_masks
 from stalls import ForbidStalls
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -36,7 +36,7 @@ def weighted(weighting, sdm, target):
 
 # How to make each module from a model, and how to get a scalar from it.
 SUBJECTS = {
-    "one_head": (lambda model: with_modes(model, ramp_steps=3), one_head),
+    "one_head": (lambda model: sl.ShapeLoss(model, ramp_steps=3), one_head),
     "two_heads": (lambda model: sl.ShapeLoss(model, ramp_steps=3), two_heads),
     "paper": (sl.ShapeLoss.paper, two_heads),
     "features": (sl.ShapeFeatureLoss, features),

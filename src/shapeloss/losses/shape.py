@@ -38,7 +38,7 @@ class ShapeLoss(CompositeLoss):
     """Dice + cross-entropy, plus terms that compare the organ's surface, pose and shape.
 
     The defaults are ours, and `ShapeLoss.paper` is the loss of Boussaid et al. With one head, the
-    largest gradient comes from `"voxels"`, which the paper lacks, and none passes through the STN.
+    largest gradient comes from `"voxels"`, which the paper lacks, and none from the STN or modes.
 
     | Group | With one head | With two |
     |---|---|---|
