@@ -5,6 +5,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import shapeloss as sl
+from shapeloss.losses.shape import DEFAULT_WEIGHTS
 
 SHAPE = {2: (66, 56), 3: (38, 32, 29)}
 SPACING = {2: (2.0, 2.5), 3: (3.5, 4.0, 4.5)}
@@ -61,5 +62,4 @@ def kidney_pair(dims, seed, device="cpu", **second):
 
 def with_modes(model, **options):
     """`ShapeLoss` with the mode terms, which one head gets only on request."""
-    weights = {"voxels": 0.15, "band": 0.1, "pose": 0.04, "modes": 0.002}
-    return sl.ShapeLoss(model, **{"weights": weights} | options)
+    return sl.ShapeLoss(model, **{"weights": DEFAULT_WEIGHTS} | options)

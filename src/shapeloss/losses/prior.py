@@ -145,11 +145,11 @@ def _match_organs(
         total = count_voxels(predicted & (another < 1)) + count_voxels(expected)
         shared = count_voxels(predicted & expected)
         alike, large = 2 * shared > _ALIKE_DICE * total, shared * voxel > LARGE
-        if number < model.instances:
-            found = alike | (large & (2 * shared > _EXPECTED_DICE * total))
-        else:  # any blob at the border could be the tip of an organ, so its size counts too
+        surplus = number >= model.instances
+        if surplus:  # any blob at the border could be the tip of an organ, so its size counts too
             alike = alike & (shared * voxel > NARROWEST**dims)
-            found = alike | (large & (2 * shared > _SURPLUS_DICE * total))
+        least_dice = _SURPLUS_DICE if surplus else _EXPECTED_DICE
+        found = alike | (large & (2 * shared > least_dice * total))
         match = torch.where(per_sample(found, match), torch.minimum(match, another), match)
         organs = organs + found
     return match, organs

@@ -93,14 +93,14 @@ class ShapeLoss(CompositeLoss):
         require_head: bool = False,
     ) -> None:
         # With one head the mode terms cost time and gained nothing, so they must be asked for.
-        idle = {"band", "sdm", "modes"} if weights is None else {"band", "sdm"}
+        linear_modes = weights is not None
         weights = _read_weights(DEFAULT_WEIGHTS if weights is None else weights)
         stack = ModelStack.of(model, spacing)
         if len(weights) > 1 and not stack.posed.any():
             weights.pop("pose", None)
-        require_head = require_head or weights.keys() <= idle
+        require_head = require_head or weights.keys() <= {"band", "sdm"}
         super().__init__(
-            {g: _term(g, stack, read_norm(norm), require_head, g in idle) for g in weights},
+            {g: _term(g, stack, read_norm(norm), require_head, linear_modes) for g in weights},
             weights=weights,
             base=DiceCrossEntropyLoss() if base is None else None if base is False else base,
             calibration=calibration,
@@ -220,19 +220,19 @@ def _count(stack: ModelStack, batch: Batch) -> Tensor:
 
 
 def _term(
-    group: Any, stack: ModelStack, norm: Norm, require_head: bool, idle_with_one_head: bool
+    group: Any, stack: ModelStack, norm: Norm, require_head: bool, linear_modes: bool
 ) -> SegmentationLoss:
     if group == "voxels":
         return SurfaceCrossEntropyLoss(stack)
-    two_heads = (
-        SDMRegressionLoss(stack, band=group == "band", norm=norm)
-        if group in ("band", "sdm")
-        else ShapeFeatureLoss(stack, features=[group], norm=norm)
-    )
+    if group in ("band", "sdm"):
+        regression = SDMRegressionLoss(stack, band=group == "band", norm=norm)
+        return regression if require_head else _ByHeads(regression, None)
+    features = ShapeFeatureLoss(stack, features=[group], norm=norm)
     if require_head:
-        return two_heads
-    stand_in = MomentPoseLoss if group == "pose" else LinearModeLoss
-    return _ByHeads(two_heads, None if idle_with_one_head else stand_in(stack, norm=norm))
+        return features
+    if group == "pose":
+        return _ByHeads(features, MomentPoseLoss(stack, norm=norm))
+    return _ByHeads(features, LinearModeLoss(stack, norm=norm) if linear_modes else None)
 
 
 def _read_weights(weights: Mapping[str, float]) -> dict[str, float]:
