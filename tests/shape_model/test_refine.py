@@ -169,7 +169,9 @@ def test_an_outline_is_corrected_where_the_margin_creeps_through_zero(model, dim
     noise = F.interpolate(torch.randn(4, 1, *[n // 3 for n in SHAPE[dims]]), SHAPE[dims], mode=mode)
     logits = -sl.signed_distance(truth, truncate=6) + 2.5 * noise.to(device)
     mended, refined = model.refine(logits > 0), model.refine(logits) > 0
-    assert (refined != truth).sum() < 0.8 * (mended != truth).sum()
+    before, after = ((result != truth).flatten(1).sum(1) for result in (mended, refined))
+    assert (after <= before).all()
+    assert after.sum() < 0.9 * before.sum()
 
 
 def test_a_label_of_which_the_network_is_less_sure_stays(model_2d, device):

@@ -7,9 +7,10 @@ import torch
 
 from shapeloss.shape_model.organs import Scene
 from shapeloss.shape_model.refinement.certainty import WEAK, Classes
-from shapeloss.shape_model.refinement.crop import Crop
+from shapeloss.shape_model.refinement.crop import SMALL, Crop
+from shapeloss.shape_model.refinement.outline import move_outline
 from shapeloss.shape_model.refinement.prediction import Prediction, Voxels
-from shapeloss.shape_model.refinement.repair import SMALL, Repair
+from shapeloss.shape_model.refinement.repair import Repair
 from shapeloss.shape_model.refinement.report import RefineReport, plural
 from shapeloss.shape_model.structures import Structures
 
@@ -70,11 +71,11 @@ def refine_case(
 
 
 def _correct(crop: Crop, prediction: Prediction, strength: float, usual: float) -> list[str]:
-    offsets = crop.offsets(strength)
-    repair = Repair(crop, crop.labels_after(offsets))
+    move = move_outline(crop, strength)
+    repair = Repair(crop, crop.labels_after(move))
     repair.run()
-    moved = offsets.ne(0).any(0).numpy()
-    prediction.write(crop.voxels(moved), crop.classes.labels, offsets[:, moved])
+    offsets = move.offsets * torch.from_numpy(crop.scale[move.where])
+    prediction.write(crop.voxels(move.where), crop.classes.labels, offsets)
     mended = repair.labels != prediction.labels[crop.box]
     mended &= ~crop.locked
     _assign(prediction, crop.voxels(mended), repair.labels[mended], crop.classes, usual)
@@ -84,10 +85,13 @@ def _correct(crop: Crop, prediction: Prediction, strength: float, usual: float) 
 def _assign(
     prediction: Prediction, voxels: Voxels, labels: np.ndarray, classes: Classes, margin: float
 ) -> None:
-    """Raise the logits of `labels` until they win by `margin`, and against all others together."""
+    """Raise the logits of `labels` until they win by `margin`."""
     logits = prediction.logits(voxels, classes.labels)
     chosen = torch.as_tensor(np.equal.outer(classes.labels, labels))
-    prediction.write(voxels, classes.labels, chosen * (logits.logsumexp(0) + margin - logits[:-1]))
+    # A structure beats all others together, so that a threshold of a half keeps it too. The
+    # background is read again later, and must not come to depend on the logits' scale.
+    rival = torch.where(chosen[0], logits.amax(0), logits.logsumexp(0))
+    prediction.write(voxels, classes.labels, chosen * (rival + margin - logits[:-1]))
 
 
 def _tally(labels: np.ndarray) -> dict[int, int]:

@@ -20,13 +20,14 @@ from shapeloss.shape_model.structures import Structures, select_labels
 # seldom by so much.
 WEAK = 0.5
 # From this share of its label's usual margin, a voxel is never in doubt.
-_SURE = 0.8
+SURE = 0.8
 # A margin lies on a slope if a neighbour's is under the first share of it, and it is itself under
 # the second share of one within two voxels.
 _FALL, _RISE = 0.3, 0.4
 # A neighbourhood reaches this many radii of the organ each way. Doubt begins at this mean weakness
-# of wavering voxels in it, where a margin of 0 counts 1, and is full at this much more.
-_REACH, _LEAST_WAVERING, _FULL_WAVERING = 0.4, 0.002, 0.004
+# of wavering voxels in it, where a margin of 0 counts 1, and is full at twice as much again.
+# The figures are for 2D and 3D. Blurring fills the clefts of a volume, which looks like wavering.
+_REACH, _LEAST_WAVERING = {2: 0.8, 3: 0.4}, {2: 0.0005, 3: 0.002}
 # But it reaches this many voxels at least, or one voxel would be enough for doubt in a small organ.
 _LEAST_REACH = 4
 # Within two voxels of a surface, a network's margins grow 3 to 8 times, and those of a resampled
@@ -68,6 +69,15 @@ class Classes:
     def log_odds(self, logits: Tensor) -> Tensor:
         """By how much each structure beats the other labels: from `(K, ...)` to `(C, ...)`."""
         return torch.stack([logits[own].amax(0) - logits[~own].amax(0) for own in self.members.T])
+
+    def depths(self, sdm: Tensor) -> Tensor:
+        """How deep in each class these distance maps put a voxel: from `(C, ...)` to `(K, ...)`."""
+        signs = 1 - 2 * self.members.view(*self.members.shape, *[1] * (sdm.ndim - 1))
+        return torch.stack([(sdm * sign).amin(0) for sign in signs])
+
+    def of_labels(self, values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Of `values` `(K, ...)`, those of each voxel's own label, or 0 if the model lacks it."""
+        return np.select([labels == label for label in self.labels], values)
 
 
 def pool(logits: Tensor, rows: list[int]) -> Tensor:
@@ -120,7 +130,7 @@ def measure_certainty(
                 continue
             usual = usual_margin(values)
             outside = usual if label == 0 else outside
-            shortfall[mask] = (_SURE * usual - values).clip(min=0)
+            shortfall[mask] = (SURE * usual - values).clip(min=0)
             if values.min() < WEAK * usual:
                 levels = _depth_levels(kind, spacing) if levels is None else levels
                 local = _usual_by_depth(values, levels[mask[kind]], deep[mask]).clip(1e-30, usual)
@@ -128,9 +138,10 @@ def measure_certainty(
     weak, doubt = weakness > 0, np.zeros_like(shortfall)
     wavering = _wavering(margins, labels, weak & deep, free & ~deep)
     if wavering.any():
-        window = [2 * max(round(_REACH * radius / step), _LEAST_REACH) + 1 for step in spacing]
+        reach, least = _REACH[own.ndim] * radius, _LEAST_WAVERING[own.ndim]
+        window = [2 * max(round(reach / step), _LEAST_REACH) + 1 for step in spacing]
         around = scipy.ndimage.uniform_filter(weakness * wavering, window)
-        doubt = shortfall * ((around - _LEAST_WAVERING) / _FULL_WAVERING).clip(0, 1)
+        doubt = shortfall * ((around - least) / (2 * least)).clip(0, 1)
     sure = ~weak & (doubt <= margins)
     return Certainty(shortfall, doubt, weak, deep, sure, float(np.median(margins[own])), outside)
 

@@ -1,29 +1,34 @@
 """One organ of a prediction, and what the model makes of it."""
 
-import math
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss.geometry.components import Box, box_centre, find_pieces, nears_border, nest_box
+from shapeloss.geometry.components import (
+    Box,
+    Pieces,
+    box_centre,
+    find_pieces,
+    nears_border,
+    nest_box,
+)
 from shapeloss.shape_model.matching import match_shape
 from shapeloss.shape_model.neighbours import reconcile
 from shapeloss.shape_model.organs import knows_outline
-from shapeloss.shape_model.refinement.certainty import (
-    Classes,
-    measure_certainty,
-    pool,
-    usual_margin,
-)
+from shapeloss.shape_model.refinement.certainty import Classes, measure_certainty, usual_margin
 from shapeloss.shape_model.refinement.prediction import Prediction, Voxels
+from shapeloss.shape_model.refinement.scale import logit_scale
 from shapeloss.shape_model.structures import select_labels
 
 if TYPE_CHECKING:
     from shapeloss.shape_model.model import ShapeModel
 
+# Pieces and holes up to this share of their structure are mended unasked. If they were right after
+# all, that costs under one point of Dice.
+SMALL = 0.015
 # Evidence for a structure grows linearly up to this share of its usual margin, and evidence against
 # it up to this share of the background's. So an organ that the network hardly sees is matched with
 # the weak background around it. But it is never fainter than a fifth of certain, as it would be
@@ -31,16 +36,18 @@ if TYPE_CHECKING:
 _CERTAIN, _FAINTEST = 0.45, 0.2
 # A model of few masks understates how organs vary, so its match may bend further than by default.
 _STIFFNESS = 0.25
-# The match's say grows with the distance from its surface, up to this many truncations, where it is
-# this many times the doubt. So it moves little near its surface, where it is unsure itself.
-_RAMP, _GAIN = 0.7, 5.0
-# The match is seldom wrong by the first of these, in truncations, and hardly ever by the second.
-_FAR, _VERY_FAR = 0.5, 0.9
-# A weak patch with more of a label than this is no leak, but the structure itself.
-_LARGEST_PATCH = 1 / 3
+# The match to the bare labels asks whether the model can draw them at all.
+_LOOSE = 0.05
 # Shares of the prediction that must lie near the match, and of the match that it must cover, and
 # what is near, in truncations. Two organs of one size fail the first, and a speck the second.
 _LEAST_EXPLAINED, _LEAST_COVERED, _NEAR = 0.65, 0.25, 0.7
+
+
+class Move(NamedTuple):
+    """What to add to a crop's logits: `offsets` `(K, V)`, at the `V` voxels of the mask `where`."""
+
+    where: np.ndarray
+    offsets: Tensor
 
 
 class Crop:
@@ -48,7 +55,8 @@ class Crop:
 
     Attributes:
         locked: Voxels of other organs, and of classes that the model does not describe.
-        logits: Of the background and the labels of the model, `(K, *box)`.
+        logits: Of the background and the labels of the model, `(K, *box)`, divided by `scale`.
+        scale: Of the network's logits, at each voxel.
         notes: Why its outline was left alone, if it was.
     """
 
@@ -67,9 +75,12 @@ class Crop:
         self.shape = prediction.labels.shape
         self.locked = (self.labels != 0) & ~own
         logits = prediction.logits(box, classes.labels)
-        self.logits = logits[:-1]
+        margins = classes.margins(logits)
+        self.scale = logit_scale(margins, self.labels, classes.labels)
+        self.logits = logits[:-1] / torch.from_numpy(self.scale)
+        margins /= self.scale
         self.certainty = measure_certainty(
-            classes.margins(logits), self.labels, own, classes, spacing, model.frame.radius
+            margins, self.labels, own, classes, spacing, model.frame.radius
         )
         self.notes: list[str] = []
 
@@ -84,49 +95,60 @@ class Crop:
     @cached_property
     def match(self) -> Tensor | None:
         """The maps `(C, *box)` of the best plausible shape, in truncations; `None` if none fits."""
-        model, visible = self.model, torch.from_numpy(~self.locked).float()[None, None]
-        if not knows_outline(model):
-            self.notes.append("left its outline alone, since the model fits its own masks badly")
+        if not knows_outline(self.model):
+            self.leave_outline("the model fits its own masks badly")
             return None
-        probability = self._evidence()[None].mul_(visible)
-        spacing = torch.tensor([self.spacing], dtype=torch.float32)
-        centre = self._centre() * spacing
-        sdm = match_shape(model, probability, spacing, visible, centre, stiffness=_STIFFNESS)
-        sdm = reconcile(sdm, model.summary, 1.0)[0]
+        sdm = self._match(self._evidence(), _STIFFNESS)
         union = sdm.amin(0).numpy()
         expected = (union < 0) & ~self.locked
         explained = (union[self.own] < _NEAR).mean() > _LEAST_EXPLAINED
         if explained and (self.own & expected).sum() > _LEAST_COVERED * expected.sum():
             return sdm
-        self.notes.append("left its outline alone, since no plausible shape matches it")
+        self.leave_outline("no plausible shape matches it")
         return None
 
-    def offsets(self, strength: float) -> Tensor:
-        """What to add to the logits `(K, *box)`: more, the deeper the match holds a class."""
-        unsure = self.certainty.doubt.any() or (self.certainty.weak & self.certainty.deep).any()
-        if (strength < math.inf and not unsure) or self.match is None:
-            return torch.zeros_like(self.logits)
-        signs = 1 - 2 * self.classes.members.view(*self.classes.members.shape, *[1] * self.own.ndim)
-        depths = torch.stack([(self.match * sign).amin(0) for sign in signs])
-        support = (depths / _RAMP).clamp_(-1, 1)
-        support[self.classes.members[:, self._rightly_absent()].any(1)] = -1
-        if strength == math.inf:
-            offsets = support * self.certainty.inside - self._pooled()
-        else:
-            refuted = self._refuted(depths.numpy())
-            doubt = np.where(refuted, self.certainty.shortfall, self.certainty.doubt)
-            offsets = support.mul_(torch.from_numpy(doubt) * (strength * _GAIN / 2))
-        # The winner keeps its logit, so that no class outside the model overtakes it.
-        offsets += self.logits.amax(0) - (self.logits + offsets).amax(0)
-        idle = self.locked | (~self.own & (support[0] >= 1).numpy() & (self.labels == 0))
-        return offsets.masked_fill_(torch.from_numpy(idle), 0)
+    def match_labels(self) -> Tensor:
+        """The maps of the closest that the model comes to the labels, whatever their doubt."""
+        masks = [select_labels(self.labels, labels) for labels in self.classes.structures]
+        return self._match(torch.from_numpy(np.stack(masks)).float(), _LOOSE)
 
-    def labels_after(self, offsets: Tensor) -> np.ndarray:
-        """The organ's own labels, once `offsets` are added."""
-        labels, moved = np.where(self.locked, 0, self.labels), offsets.ne(0).any(0)
-        winners = (self.logits[:, moved] + offsets[:, moved]).argmax(0)
-        labels[moved.numpy()] = np.take(self.classes.labels, winners)
+    @cached_property
+    def absent(self) -> list[int]:
+        """The structures that the organ lacks, as some of the fit did, or shows only as noise."""
+        absent, counts = [], self.model.topology.pieces
+        for index, labels in enumerate(self.classes.structures):
+            if counts[index].frequencies[0]:
+                pieces = find_pieces(self.own & select_labels(self.labels, labels))
+                number = len(pieces.sizes)
+                scattered = number > 1 and not counts[index].is_common(2)
+                if number == 0 or (scattered and self.are_doubted_specks(pieces).all()):
+                    absent.append(index)
+        return absent
+
+    def are_doubted_specks(self, pieces: Pieces) -> np.ndarray:
+        """A structure of mere specks sets no standard of certainty, so any doubt at all counts."""
+        doubted = (pieces.count(self.certainty.shortfall > 0) > 0) & self.certainty.doubt.any()
+        doubted &= pieces.sizes < SMALL * self.own.sum()
+        return doubted & (doubted.any() and self.match is not None)  # it may be a tumour
+
+    def leave_outline(self, reason: str) -> None:
+        """Note why the outline does not move."""
+        self.notes.append(f"left its outline alone, since {reason}")
+
+    def labels_after(self, move: Move) -> np.ndarray:
+        """The organ's own labels, once the move is made."""
+        labels = np.where(self.locked, 0, self.labels)
+        winners = (self.logits[:, torch.from_numpy(move.where)] + move.offsets).argmax(0)
+        labels[move.where] = np.take(self.classes.labels, winners)
         return labels
+
+    def _match(self, evidence: Tensor, stiffness: float) -> Tensor:
+        visible = torch.from_numpy(~self.locked).float()[None, None]
+        spacing = torch.tensor([self.spacing], dtype=torch.float32)
+        centre = torch.as_tensor(box_centre(self.box, self.shape), dtype=torch.float32) * spacing
+        probability = evidence[None].mul_(visible)
+        sdm = match_shape(self.model, probability, spacing, visible, centre, stiffness=stiffness)
+        return reconcile(sdm, self.model.summary, 1.0)[0]
 
     def _evidence(self) -> Tensor:
         """For each structure, `(C, *box)`: from 0 for surely outside to 1 for surely inside."""
@@ -139,43 +161,3 @@ class Crop:
             if len(own := odds[inside & self.own]):
                 odds[inside] *= against / min(_CERTAIN * usual_margin(own), against)
         return log_odds.div_(2 * against).add_(0.5).clamp_(0, 1)
-
-    def _refuted(self, depths: np.ndarray) -> np.ndarray:
-        """Weak patches of which most lies far from where the match has its label, as a leak does.
-
-        A band along the outline is no such patch, and neither is a weak half of the image.
-        """
-        own_depth = np.zeros_like(depths[0])
-        for label, depth in zip(self.classes.labels, depths, strict=True):
-            np.copyto(own_depth, depth, where=(self.labels == label) & ~self.locked)
-        weak, far = self.certainty.weak, own_depth < -_FAR
-        core = weak & self.certainty.deep & (own_depth < -_VERY_FAR)
-        if not core.any():
-            return core
-        patches = find_pieces(weak)
-        # A match that is as far off where the network is sure has no say.
-        least = np.maximum(patches.sizes / 2, (far & ~weak).sum())
-        refuted = (patches.count(far) > least) & (patches.count(core) > 0)
-        for label in self.classes.labels[1:]:
-            mask = self.own & (self.labels == label)
-            refuted &= patches.count(mask) <= _LARGEST_PATCH * mask.sum()
-        return patches.mask(np.flatnonzero(refuted))
-
-    def _rightly_absent(self) -> list[int]:
-        """The structures that the organ lacks, as some of the fit did. None is invented."""
-        own, counts = self.labels[self.own], self.model.topology.pieces
-        return [
-            index
-            for index, labels in enumerate(self.classes.structures)
-            if counts[index].frequencies[0] and not select_labels(own, labels).any()
-        ]
-
-    def _pooled(self) -> Tensor:
-        """For each class, the highest logit among those of the same structures."""
-        pooled = torch.empty_like(self.logits)
-        for rows in self.classes.kinds:
-            pooled[rows] = pool(self.logits, rows)
-        return pooled
-
-    def _centre(self) -> Tensor:
-        return torch.as_tensor(box_centre(self.box, self.shape), dtype=torch.float32)[None]

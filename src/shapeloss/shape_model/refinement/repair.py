@@ -7,13 +7,10 @@ import scipy
 
 from shapeloss.geometry.components import Pieces, find_holes, find_pieces, grow_box
 from shapeloss.shape_model.organs import LARGE, LARGE_UNSURE, holds_most_of_a_label
-from shapeloss.shape_model.refinement.crop import Crop
+from shapeloss.shape_model.refinement.crop import SMALL, Crop
 from shapeloss.shape_model.refinement.report import plural
 from shapeloss.shape_model.structures import name_structure, select_labels
 
-# Pieces and holes up to this share of their structure are mended unasked. If they were right after
-# all, that costs under one point of Dice.
-SMALL = 0.015
 # A piece is part of the match if it lies within this many truncations of it.
 _TOLERANCE = 0.25
 # The widest gap between two pieces that is closed, and half that in a ring, in radii of the organ.
@@ -60,6 +57,9 @@ class Repair:
         count, pieces = self.model.topology.pieces[index], find_pieces(self._mask(index))
         if len(pieces.sizes) == 0 and count.regular and count.usual:
             self._left.append(f"found no {name_structure(self.structures[index])}")
+        if len(pieces.sizes) and index in self.crop.absent:
+            self._remove(pieces, list(range(len(pieces.sizes))), index)
+            return
         main, extra = np.split(np.argsort(-pieces.sizes, kind="stable"), [max(count.usual, 1)])
         if len(extra) and len(self.structures[index]) > 1:
             extra = extra[
@@ -68,7 +68,7 @@ class Repair:
         if len(extra) == 0:
             return
         total, body = pieces.sizes.sum(), pieces.mask(main)
-        sure = self._are_sure(pieces) & ~self._are_doubted_specks(pieces)
+        sure = self._are_sure(pieces) & ~self.crop.are_doubted_specks(pieces)
         often_more = count.is_common(len(main) + 1)
         # Small pieces go. So do all of a cloud of them, unless the network is sure.
         small = _smallest(pieces.sizes, SMALL * total) | (~sure & (pieces.sizes < SMALL * total))
@@ -94,8 +94,11 @@ class Repair:
                 f"kept {plural(kept, 'extra piece')} {self._in(index)}, which may be real"
             )
         if strays:
-            self._paint(pieces.mask(strays), ~self._mask(index))
-            self._done["removed", "stray piece", index] += len(strays)
+            self._remove(pieces, strays, index)
+
+    def _remove(self, pieces: Pieces, strays: list[int], index: int) -> None:
+        self._paint(pieces.mask(strays), ~self._mask(index))
+        self._done["removed", "stray piece", index] += len(strays)
 
     def _may_be_real(self, pieces: Pieces, main: np.ndarray, piece: int) -> bool:
         """Whether the match's word is too little against a piece of which the network is sure."""
@@ -205,13 +208,6 @@ class Repair:
         """Marks the pieces in most of which the network is sure of the present label."""
         sure = self.crop.certainty.sure & (self.labels == self.crop.labels)
         return pieces.count(sure) > pieces.sizes / 2
-
-    def _are_doubted_specks(self, pieces: Pieces) -> np.ndarray:
-        """A structure of mere specks sets no standard of certainty, so any doubt at all counts."""
-        certainty = self.crop.certainty
-        doubted = (pieces.count(certainty.shortfall > 0) > 0) & certainty.doubt.any()
-        doubted &= pieces.sizes < SMALL * self.crop.own.sum()
-        return doubted & (doubted.any() and self.crop.match is not None)  # it may be a tumour
 
     def _is_matched(self, pieces: Pieces, piece: int, index: int, tolerance: float) -> bool:
         """Whether most of a piece lies in the match of a structure."""
