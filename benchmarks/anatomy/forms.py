@@ -1,5 +1,6 @@
 """True labels in the forms that a network's output takes. The argmax of each is correct."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -43,12 +44,31 @@ class Forms:
     def blurred_seam(self) -> Tensor:
         return self._half_weakened(self.blurred())
 
+    def tiles(self) -> Tensor:
+        """Each axis is cut at a random place, and each tile has a scale of its own."""
+        logits = self.blurred()
+        cuts = [int(self.rng.uniform(0.3, 0.7) * size) for size in logits.shape[1:]]
+        for tile in itertools.product(*[(slice(cut), slice(cut, None)) for cut in cuts]):
+            logits[:, *tile] *= self.rng.uniform(0.2, 1)
+        return logits
+
     def averaged(self, share: float = 0.2) -> Tensor:
         """A `share` of an ensemble's members is shifted by 1 to 4 voxels."""
         member = self._even_or_smooth().softmax(0)
         axis = int(self.rng.integers(1, member.ndim))
         rows = (torch.arange(member.shape[axis]) - int(self.rng.integers(1, 5))).clamp(min=0)
         return self._probabilities(member.lerp(member.index_select(axis, rows), share))
+
+    def wider_vote(self) -> Tensor:
+        """Two of five members see every structure 1 to 3 voxels wider."""
+        member, width = self._even_or_smooth().softmax(0), int(self.rng.integers(1, 4))
+        distances, nearest = ndimage.distance_transform_edt(
+            self.masks[0], self.steps, return_indices=True
+        )
+        sources = np.where(distances <= width, nearest, np.indices(distances.shape))
+        wider = self.case._replace(labels=self.case.labels[*torch.from_numpy(sources).long()])
+        other = Forms(wider, len(member), self.size, int(self.rng.integers(2**31)))
+        return self._probabilities(member.lerp(other._even_or_smooth().softmax(0), 0.4))
 
     def resampled(self) -> Tensor:
         shape = self.case.labels.shape
@@ -90,4 +110,6 @@ FORMS: dict[str, Callable[[Forms], Tensor]] = {
     "Seam": Forms.seam,
     "Blurred seam": Forms.blurred_seam,
     "Split vote": partial(Forms.averaged, share=0.4),
+    "Tiles": Forms.tiles,
+    "Wider vote": Forms.wider_vote,
 }

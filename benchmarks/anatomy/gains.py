@@ -18,8 +18,10 @@ from benchmarks.differences import paired_difference
 from shapeloss import ShapeModel, metrics
 
 SEEDS = range(5)
-TASKS = ("echo-10", "hippocampus-8", "kidney-10")
+TASKS = ("echo-10", "echo-400", "hippocampus-8", "kidney-10")
 LARGEST = "Largest pieces"
+# A case is clearly better or worse from this change of its Dice on.
+CLEAR = 2
 # What a tuned threshold may add to the background's logit: thresholds from 0.001 to 0.95.
 SHIFTS = np.arange(-7, 3.1, 1.0)
 
@@ -36,7 +38,7 @@ class Trial(NamedTuple):
 
 
 def run(data: Path, split: str) -> str:
-    gains, ranks = [], []
+    gains, changes, ranks = [], [], []
     for task in (Task(name, data) for name in TASKS):
         scores, correlations = defaultdict(list), []
         for seed in SEEDS:
@@ -49,10 +51,14 @@ def run(data: Path, split: str) -> str:
             correlations.append(_correlations(trial, scores["The network"][-1][:, 0]))
         means = {name: _by_patient(np.array(rows), trial.patients) for name, rows in scores.items()}
         gains += [[task.name, name, *_cells(rows, means[LARGEST])] for name, rows in means.items()]
+        change = np.subtract(scores["`refine`"], scores["The network"])[..., 0]
+        shares = (100 * np.mean(sign * change > CLEAR) for sign in (1, -1))
+        changes.append([task.name, *(f"{share:.1f}%" for share in shares), f"{change.min():.1f}"])
         ranks.append([task.name, *(f"{value:.2f}" for value in np.mean(correlations, 0))])
     return "\n\n".join(
         [
             table(["Task", "Method", "Dice", "HD95", "Right topology"], gains, 2),
+            table(["Task", "Clearly better", "Clearly worse", "Worst change"], changes),
             table(["Task", "`score`", "The network's confidence", "Both"], ranks),
         ]
     )

@@ -12,6 +12,7 @@ from skimage.measure import euler_number
 from torch import Tensor
 from tqdm import tqdm
 
+from benchmarks.accuracy.tasks import Task
 from benchmarks.anatomy import data as readers
 from benchmarks.anatomy.data import Case, cross_fitted, echo_parts, fitted, load
 from benchmarks.anatomy.forms import FORMS, Forms
@@ -28,7 +29,7 @@ Job = tuple[list[ShapeModel], list[Case], dict[str, Any]]
 
 def run(data: Path, split: str) -> str:
     """The test split adds three data sets, and draws the forms of every case anew."""
-    rows, sets, seeds = [], development_jobs(data), itertools.count()
+    rows, sets, seeds = [], development_jobs(data, split), itertools.count()
     if split == "test":
         sets, seeds = itertools.chain(sets, held_out_jobs(data)), itertools.count(10_000)
     for name, jobs in sets:
@@ -53,7 +54,7 @@ def _cell(dice: np.ndarray) -> str:
     return f"{dice.min():.1f}" + f" ({harmed} of {len(dice)})" * bool(harmed)
 
 
-def development_jobs(data: Path) -> Iterator[tuple[str, list[Job]]]:
+def development_jobs(data: Path, split: str) -> Iterator[tuple[str, list[Job]]]:
     """The cases on which the rules of `refine` were developed."""
     kidney = fitted("kidney", load(readers.healthy_kidneys, data))
     scans = list(map(_thinned, load(readers.kidney_scans, data)))
@@ -69,6 +70,10 @@ def development_jobs(data: Path) -> Iterator[tuple[str, list[Job]]]:
             _jointly(name, load(readers.cine_slices, data), structures),
         )
     yield "Abdominal CT, 13 organs in turn", _in_turn("organ", load(readers.abdomens, data), 13)
+    for name in ("echo-10", "hippocampus-8"):
+        task = Task(name, data)
+        cases = [Case("", x[0].byte(), task.spacing) for x in getattr(task.parts, split).labels]
+        yield f"The few masks of {name}", [([task.shape_model(0, "moments")], cases, {})]
 
 
 def held_out_jobs(data: Path) -> Iterator[tuple[str, list[Job]]]:
