@@ -60,7 +60,7 @@ class Forms:
         return self._probabilities(member.lerp(member.index_select(axis, rows), share))
 
     def wider_vote(self) -> Tensor:
-        """Two of five members see every structure 1 to 3 voxels wider."""
+        """Two of five members see the foreground 1 to 3 voxels wider."""
         member, width = self._even_or_smooth().softmax(0), int(self.rng.integers(1, 4))
         distances, nearest = ndimage.distance_transform_edt(
             self.masks[0], self.steps, return_indices=True

@@ -55,7 +55,7 @@ def _cell(dice: np.ndarray) -> str:
 
 
 def development_jobs(data: Path, split: str) -> Iterator[tuple[str, list[Job]]]:
-    """The cases on which the rules of `refine` were developed."""
+    """The cases on which the rules of `refine` were developed. The last two sets follow `split`."""
     kidney = fitted("kidney", load(readers.healthy_kidneys, data))
     scans = list(map(_thinned, load(readers.kidney_scans, data)))
     for labels in (1, (1, 2)):

@@ -1,12 +1,13 @@
 """Weak logits alone move no outline: the network must doubt it, and the model object to it."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from phantoms import SHAPE, SPACING, dice, hearts, kidney_masks
+from phantoms import SHAPE, SPACING, hearts, kidney_masks
 from scipy import ndimage
 
 import shapeloss as sl
@@ -63,7 +64,7 @@ def test_the_scale_is_the_weakest_maximum_of_a_slice_or_an_orthant(shape):
         slices = [margins.take(i, axis) for axis, i in enumerate(voxel)]
         envelope[voxel] = min(part.max() for part in [*slices, *(margins[o] for o in orthants)])
     expected = envelope / (0.8 * np.quantile(envelope, 0.75, method="higher"))
-    found = logit_scale(margins, np.zeros(shape, int), [0, 1])
+    found = logit_scale(margins, np.zeros(shape, int), np.ones(shape, bool), [0, 1])
     np.testing.assert_allclose(found, expected.clip(1e-3, 1), rtol=1e-5)
 
 
@@ -79,16 +80,58 @@ def test_a_split_vote_leaves_a_plausible_outline_and_says_so(heart_model, device
     assert any("plausible as it is" in str(report) for report in reports)
 
 
-def test_a_plausible_shape_that_is_too_small_grows_into_the_doubt_beside_it(model_2d, device):
-    options = {"max_angle": 0, "max_shift": 0}
-    truth = kidney_masks(2, range(100, 104), device, **options)
-    small = kidney_masks(2, range(100, 104), device, scale=0.75, **options).roll((-3, -2), (2, 3))
-    logits = -sl.signed_distance(small, truncate=4)
-    logits = torch.where(truth & ~small, 0.1 * logits * (1 + torch.rand_like(logits)), logits)
-    assert dice(model_2d.refine(logits) > 0, truth).mean() > dice(small, truth).mean() + 0.1
+def leaking_sideways(seed, device):
+    """A kidney, and a round leak on its right."""
+    truth = kidney_masks(2, [seed], device, max_angle=0, max_shift=0)
+    voxels, (rows, columns) = truth[0, 0].nonzero().cpu().numpy(), np.indices(SHAPE[2])
+    ball = np.hypot(rows - voxels[:, 0].mean(), columns - voxels[:, 1].max() - 3) < 7
+    return truth, torch.from_numpy(ball).to(device) & ~truth
 
 
-def test_scattered_specks_of_a_structure_that_may_be_absent_go_but_one_stays(device):
+@pytest.mark.parametrize("background", [-6, -100, -math.inf])
+@pytest.mark.parametrize("seed", [100, 106])
+def test_a_faint_leak_goes_also_where_the_background_is_barred(model_2d, device, seed, background):
+    truth, leak = leaking_sideways(seed, device)
+    refined = model_2d.refine(torch.where(leak, 0.5, torch.where(truth, 6.0, background))) > 0
+    assert (refined & leak).sum() < 0.25 * leak.sum()
+    assert torch.equal(refined & ~leak, truth)
+
+
+@pytest.mark.parametrize("barred", [-100, -math.inf])
+def test_barring_the_foreground_far_away_leaves_the_doubt_as_it_is(heart_model, device, barred):
+    truth, logits = noisy_hearts(device)
+    far = ~F.max_pool2d((truth > 0).float(), 9, 1, 4).bool()
+    masked = torch.cat([logits[:, :1], logits[:, 1:].masked_fill(far, barred)], 1)
+    mended, refined = heart_model.refine(masked.argmax(1, True)), heart_model.refine(masked)
+    assert (refined.argmax(1, True) != truth).sum() < (mended != truth).sum()
+
+
+def test_a_match_that_covers_sure_background_has_no_say(model_2d, device):
+    truth, leak = leaking_sideways(100, device)
+    pores = torch.from_numpy((np.indices(SHAPE[2]) % 4 < 2).all(0)).to(device)
+    logits = torch.where(leak, 0.5, torch.where(truth & ~pores, 6.0, -6.0))
+    refined, (report,) = model_2d.refine(logits, report=True)
+    assert (refined[leak] > 0).all()
+    assert "takes in much sure background" in str(report)
+
+
+def test_a_match_that_leaves_out_sure_voxels_has_no_say(heart_model, device):
+    swapped = noisy_hearts(device)[1][:, [0, 3, 2, 1]]
+    _, reports = heart_model.refine(swapped, report=True)
+    assert all("leaves out much that the network is sure of" in str(report) for report in reports)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stays"),
+    [
+        ([([[1, 1]], 0.3)], True),
+        ([([[1, 1]], 0.3)] * 3, False),
+        ([([[0, 1, 0], [1, 1, 1], [0, 1, 0]], 0.3), ([[1]], 0.1)], True),
+        ([([[1, 1, 1]] * 2, 4.0), ([[1]], 0.1)], True),
+    ],
+    ids=["one speck", "specks", "a solid piece", "a sure piece"],
+)
+def test_a_structure_that_may_be_absent_goes_if_it_is_only_faint_specks(device, pieces, stays):
     masks = hearts(2, range(20))
     masks[::4][masks[::4] == 3] = 0
     options = {"spacing": SPACING[2], "pose": "moments", "cells": 1000, "progress": False}
@@ -99,9 +142,9 @@ def test_scattered_specks_of_a_structure_that_may_be_absent_go_but_one_stays(dev
     logits = 4.0 * masks_of(truth) + 1.3 * noise
     logits[:, 3] = -9
     wall = (truth[0, 0] == 2).nonzero()
-    for specks, expected in ((1, True), (3, False)):
-        given = logits.clone()
-        for row, column in wall[:: len(wall) // 3][:specks].tolist():
-            pair = given[0, :, row, column : column + 2]
-            pair[3] = pair.amax(0) + torch.tensor([0.1, 0.5], device=device)
-        assert (model.refine(given).argmax(1) == 3).any() == expected
+    for place, (pattern, margin) in zip(wall[:: len(wall) // 3], pieces, strict=False):
+        y, x = (place + torch.tensor(pattern, device=device).nonzero()).T
+        logits[0, 3, y, x] = logits[0, :, y, x].amax(0) + margin
+    refined, (report,) = model.refine(logits, report=True)
+    assert (refined.argmax(1) == 3).any() == stays
+    assert ("misses label 3" in str(report)) == stays

@@ -18,7 +18,12 @@ from shapeloss.geometry.components import (
 from shapeloss.shape_model.matching import match_shape
 from shapeloss.shape_model.neighbours import reconcile
 from shapeloss.shape_model.organs import knows_outline
-from shapeloss.shape_model.refinement.certainty import Classes, measure_certainty, usual_margin
+from shapeloss.shape_model.refinement.certainty import (
+    WEAK,
+    Classes,
+    measure_certainty,
+    usual_margin,
+)
 from shapeloss.shape_model.refinement.prediction import Prediction, Voxels
 from shapeloss.shape_model.refinement.scale import logit_scale
 from shapeloss.shape_model.structures import select_labels
@@ -76,7 +81,7 @@ class Crop:
         self.locked = (self.labels != 0) & ~own
         logits = prediction.logits(box, classes.labels)
         margins = classes.margins(logits)
-        self.scale = logit_scale(margins, self.labels, classes.labels)
+        self.scale = logit_scale(margins, self.labels, own, classes.labels)
         self.logits = logits[:-1] / torch.from_numpy(self.scale)
         margins /= self.scale
         self.certainty = measure_certainty(
@@ -119,17 +124,10 @@ class Crop:
         for index, labels in enumerate(self.classes.structures):
             if counts[index].frequencies[0]:
                 pieces = find_pieces(self.own & select_labels(self.labels, labels))
-                number = len(pieces.sizes)
-                scattered = number > 1 and not counts[index].is_common(2)
-                if number == 0 or (scattered and self.are_doubted_specks(pieces).all()):
+                seldom_two = not counts[index].is_common(2)
+                if len(pieces.sizes) == 0 or (seldom_two and self._is_noise(pieces)):
                     absent.append(index)
         return absent
-
-    def are_doubted_specks(self, pieces: Pieces) -> np.ndarray:
-        """A structure of mere specks sets no standard of certainty, so any doubt at all counts."""
-        doubted = (pieces.count(self.certainty.shortfall > 0) > 0) & self.certainty.doubt.any()
-        doubted &= pieces.sizes < SMALL * self.own.sum()
-        return doubted & (doubted.any() and self.match is not None)  # it may be a tumour
 
     def leave_outline(self, reason: str) -> None:
         """Note why the outline does not move."""
@@ -141,6 +139,16 @@ class Crop:
         winners = (self.logits[:, torch.from_numpy(move.where)] + move.offsets).argmax(0)
         labels[move.where] = np.take(self.classes.labels, winners)
         return labels
+
+    def _is_noise(self, pieces: Pieces) -> bool:
+        """Whether there are several pieces, all faint specks without an inside, in a noisy crop."""
+        certainty, sizes = self.certainty, pieces.sizes
+        specks = (sizes < SMALL * self.own.sum()) & (pieces.count(certainty.deep) == 0)
+        if len(sizes) < 2 or not specks.all() or not certainty.doubt.any():
+            return False
+        voxels = torch.from_numpy(pieces.mask(np.arange(len(sizes))))
+        best, second = self.logits[:, voxels].topk(2, 0).values
+        return bool((best - second).median() < WEAK * certainty.inside) and self.match is not None
 
     def _match(self, evidence: Tensor, stiffness: float) -> Tensor:
         visible = torch.from_numpy(~self.locked).float()[None, None]

@@ -24,23 +24,21 @@ _MOST_MISSED, _LEAST_FOUND = 0.2, 0.1
 # A shape is implausible if the match to the bare labels objects to it this much, as a share of
 # what the match to the logits does.
 _LEAST_OBJECTION = 0.5
-# A size is implausible if the move takes this much off its squared standard score, and this share
-# of what moves goes the same way.
-_LEAST_SIZE_GAIN, _LEAST_ONE_WAY = 0.5, 0.5
 
 
 def move_outline(crop: Crop, strength: float) -> Move:
     """The move towards the match, or an empty one."""
     certainty = crop.certainty
     unsure = certainty.doubt.any() or (certainty.weak & certainty.deep).any()
-    if (unsure or strength == math.inf) and crop.match is not None:
-        move = _towards(crop, crop.match, strength)
-        if strength == math.inf or _is_warranted(crop, crop.match, crop.labels_after(move)):
+    if (unsure or strength == math.inf) and (match := crop.match) is not None:
+        leaks = _find_leaks(crop, match)
+        move = _towards(crop, match, leaks, strength)
+        if strength == math.inf or _is_warranted(crop, match, leaks, crop.labels_after(move)):
             return move
     return Move(np.zeros_like(crop.own), torch.zeros(len(crop.logits), 0))
 
 
-def _is_warranted(crop: Crop, match: Tensor, labels: np.ndarray) -> bool:
+def _is_warranted(crop: Crop, match: Tensor, leaks: np.ndarray, labels: np.ndarray) -> bool:
     """Whether the model has grounds to give the organ these labels. Doubt alone is none."""
     moved = (labels != crop.labels) & ~crop.locked
     if not moved.any():
@@ -48,27 +46,21 @@ def _is_warranted(crop: Crop, match: Tensor, labels: np.ndarray) -> bool:
     if fault := _fault_of(crop, match):
         crop.leave_outline(f"the closest plausible shape {fault}")
         return False
-    if (
-        _restores(crop, labels)
-        or _mends_size(crop, labels, moved)
-        or _mends_shape(crop, match, moved)
-    ):
+    if leaks[moved].mean() > 0.5 or _restores(crop, labels) or _mends_shape(crop, match, moved):
         return True
     crop.leave_outline("it is plausible as it is")
     return False
 
 
-def _towards(crop: Crop, match: Tensor, strength: float) -> Move:
+def _towards(crop: Crop, match: Tensor, leaks: np.ndarray, strength: float) -> Move:
     """Favour a class more, the deeper the match holds it."""
-    depths = crop.classes.depths(match)
-    support = (depths / _RAMP).clamp_(-1, 1)
+    support = crop.classes.depths(match).div_(_RAMP).clamp_(-1, 1)
     support[crop.classes.members[:, crop.absent].any(1)] = -1  # none is invented
     idle = crop.locked | ((crop.labels == 0) & (support[0] >= 1).numpy())
     if strength == math.inf:
         offsets = support * crop.certainty.inside - _pooled(crop)
     else:
-        refuted = _refuted(crop, depths.numpy())
-        doubt = np.where(refuted, crop.certainty.shortfall, crop.certainty.doubt)
+        doubt = np.where(leaks, crop.certainty.shortfall, crop.certainty.doubt)
         offsets = support.mul_(torch.from_numpy(doubt) * (strength * _GAIN / 2))
     # The winner keeps its logit, so that no class outside the model overtakes it.
     offsets += crop.logits.amax(0) - (crop.logits + offsets).amax(0)
@@ -76,12 +68,12 @@ def _towards(crop: Crop, match: Tensor, strength: float) -> Move:
     return Move(where.numpy(), offsets[:, where])
 
 
-def _refuted(crop: Crop, depths: np.ndarray) -> np.ndarray:
+def _find_leaks(crop: Crop, match: Tensor) -> np.ndarray:
     """Weak patches of which most lies far from where the match has its label, as a leak does.
 
     A band along the outline is no such patch, and neither is a weak half of the organ.
     """
-    depth = crop.classes.of_labels(depths, crop.labels) * ~crop.locked
+    depth = crop.classes.of_labels(crop.classes.depths(match).numpy(), crop.labels) * ~crop.locked
     weak, far = crop.certainty.weak, depth < -_FAR
     core = weak & crop.certainty.deep & (depth < -_VERY_FAR)
     if not core.any():
@@ -126,14 +118,6 @@ def _restores(crop: Crop, labels: np.ndarray) -> bool:
         select_labels(labels, structure).any() and not select_labels(before, structure).any()
         for structure in crop.classes.structures
     )
-
-
-def _mends_size(crop: Crop, labels: np.ndarray, moved: np.ndarray) -> bool:
-    """Whether the organ would grow or shrink, from an unusual volume towards the usual one."""
-    counts, model = np.array([crop.own.sum(), max((labels != 0).sum(), 1)]), crop.model
-    scales = np.log(counts * np.prod(crop.spacing) / model.frame.volume) / labels.ndim
-    before, after = (scales / model.limits.scale_spread) ** 2
-    return before - after > _LEAST_SIZE_GAIN and np.ptp(counts) > _LEAST_ONE_WAY * moved.sum()
 
 
 def _mends_shape(crop: Crop, match: Tensor, moved: np.ndarray) -> bool:

@@ -68,7 +68,7 @@ class Repair:
         if len(extra) == 0:
             return
         total, body = pieces.sizes.sum(), pieces.mask(main)
-        sure = self._are_sure(pieces) & ~self.crop.are_doubted_specks(pieces)
+        sure = self._are_sure(pieces) & ~self._are_doubted_specks(pieces)
         often_more = count.is_common(len(main) + 1)
         # Small pieces go. So do all of a cloud of them, unless the network is sure.
         small = _smallest(pieces.sizes, SMALL * total) | (~sure & (pieces.sizes < SMALL * total))
@@ -208,6 +208,13 @@ class Repair:
         """Marks the pieces in most of which the network is sure of the present label."""
         sure = self.crop.certainty.sure & (self.labels == self.crop.labels)
         return pieces.count(sure) > pieces.sizes / 2
+
+    def _are_doubted_specks(self, pieces: Pieces) -> np.ndarray:
+        """A structure of mere specks sets no standard of certainty, so any doubt at all counts."""
+        certainty = self.crop.certainty
+        doubted = (pieces.count(certainty.shortfall > 0) > 0) & certainty.doubt.any()
+        doubted &= pieces.sizes < SMALL * self.crop.own.sum()
+        return doubted & (doubted.any() and self.crop.match is not None)  # it may be a tumour
 
     def _is_matched(self, pieces: Pieces, piece: int, index: int, tolerance: float) -> bool:
         """Whether most of a piece lies in the match of a structure."""

@@ -6,23 +6,27 @@ import numpy as np
 
 from shapeloss.shape_model.refinement.certainty import SURE, usual_margin
 
-# A margin from here on is that of a barred class, and says nothing of the scale.
-_BARRED = 5e3
+# A network's margins leave no gap of this factor. Beyond one, a user has barred a class.
+_GAP = 4
 _LEAST_SCALE = 1e-3
 
 
-def logit_scale(margins: np.ndarray, labels: np.ndarray, classes: list[int]) -> np.ndarray:
-    """For each voxel of a crop: 1, or less in a part where the network is sure of nothing.
+def logit_scale(
+    margins: np.ndarray, labels: np.ndarray, own: np.ndarray, classes: list[int]
+) -> np.ndarray:
+    """For each voxel of a crop: 1, but less in a part that is weak all over, and more if barred.
 
     Doubt about an outline has sure voxels all around it. Where even the background is weak, right
     up to the crop's border, the logits are only smaller.
     """
-    envelope = _envelope(np.where(margins < _BARRED, margins, 0))
+    high = np.sort(margins[(margins >= usual_margin(margins[own])) & (margins > 0)])
+    ceiling = high[:-1][high[1:] > _GAP * high[:-1]].min(initial=np.inf)
+    envelope = _envelope(margins.clip(max=ceiling))
     groups = (envelope[labels == label] for label in classes)
     sure = SURE * max(usual_margin(group) for group in groups if len(group))
     if sure == 0:
         return np.ones_like(margins)
-    return (np.maximum(envelope, margins) / sure).clip(_LEAST_SCALE, 1)
+    return np.maximum((envelope / sure).clip(_LEAST_SCALE, 1), margins / ceiling)
 
 
 def _envelope(values: np.ndarray) -> np.ndarray:
