@@ -77,7 +77,7 @@ def development_jobs(data: Path, split: str) -> Iterator[tuple[str, list[Job]]]:
 
 
 def held_out_jobs(data: Path) -> Iterator[tuple[str, list[Job]]]:
-    """Cases that had no part in that."""
+    """Cases that had no part in that, but for the hippocampi of the validation patients."""
     echo = echo_parts(data)
     model = fitted("echo-moments", echo["masks"], structures=[1, 2, 3])
     yield "Held out: echo frames, the heart", [([model], echo["test"], {})]

@@ -25,7 +25,7 @@ SURE = 0.8
 # the second share of one within two voxels.
 _FALL, _RISE = 0.3, 0.4
 # A neighbourhood reaches this many radii of the organ each way. Doubt begins at this mean weakness
-# of wavering voxels in it, where a margin of 0 counts 1, and is full at twice as much again.
+# of wavering voxels in it, where a margin of 0 counts 1, and is full at three times as much.
 # The figures are for 2D and 3D. Blurring fills the clefts of a volume, which looks like wavering.
 _REACH, _LEAST_WAVERING = {2: 0.8, 3: 0.4}, {2: 0.0005, 3: 0.002}
 # But it reaches this many voxels at least, or one voxel would be enough for doubt in a small organ.
