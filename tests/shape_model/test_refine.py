@@ -507,6 +507,17 @@ def test_infinite_logits_are_mended_as_the_report_says(model_2d, device, store):
     assert not refined.isnan().any()
 
 
+@pytest.mark.parametrize(("scale", "shift"), [(1e6, 0), (1, 1e5), (1, -1e5)])
+def test_huge_logits_give_no_voxel_to_another_class(model_2d, device, scale, shift):
+    masks = damaged(kidney_masks(2, [100], device))
+    runner_up = torch.ones_like(masks, dtype=torch.float32)
+    logits = torch.cat([logits_of(~masks), logits_of(masks), runner_up], 1)
+    expected = model_2d.refine(logits, labels=1).argmax(1, True)
+    assert not torch.equal(expected, masks.long())
+    refined = model_2d.refine(scale * logits + shift, labels=1)
+    assert torch.equal(refined.argmax(1, True), expected)
+
+
 def test_a_nan_stays_where_it_is_and_spares_the_other_samples(model_2d, device):
     logits = logits_of(damaged(kidney_masks(2, [100, 101], device)))
     logits[0, 0, -1, -1] = math.nan

@@ -87,7 +87,12 @@ class Scores:
         values = self.values[_every_channel(where)]
         if len(values) == 1:
             values = torch.cat([1 - values if self.probabilities else 0 * values.sign(), values])
-        return values.clamp(min=_LEAST_PROBABILITY).log() if self.probabilities else values
+        if self.probabilities:
+            return values.clamp(min=_LEAST_PROBABILITY).log()
+        # Bounding huge logits would tie the winner with its rivals. A shift keeps their order.
+        highest = values.amax(0).nan_to_num()
+        huge = highest.abs() > _LARGEST_LOGIT
+        return values - highest * huge if huge.any() else values
 
 
 def read_predictions(prediction: Tensor, dims: int) -> tuple[Tensor, list[Prediction], int | None]:
