@@ -46,24 +46,35 @@ def ball_radius(moments: Moments) -> Tensor:
 
 def measure_moments(occupancy: Tensor, spacing: Tensor) -> Moments:
     """The moments of `occupancy` `(B, 1, *S)`. An empty mask counts as a speck at the centre."""
-    dims, image = occupancy.ndim - 2, occupancy.squeeze(1)
-    # Sums along the axes hold all second moments. A matmul would too, but TF32 ruins it.
-    planes = {(0, 1): image}
-    if dims == 3:
-        planes = {(0, 1): image.sum(3), (0, 2): image.sum(2), (1, 2): image.sum(1)}
-    lines = [planes[0, 1].sum(2), *(planes[0, axis].sum(1) for axis in range(1, dims))]
-    count = lines[0].sum(1) + 1e-3
-    steps = [centred_positions(size, image) for size in image.shape[1:]]
-    firsts = [line * step for line, step in zip(lines, steps, strict=True)]
-    sums = {(a, a): (firsts[a] * steps[a]).sum(1) for a in range(dims)}
-    for (a, b), plane in planes.items():
-        sums[a, b] = sums[b, a] = (plane * torch.outer(steps[a], steps[b])).sum((1, 2))
-    columns = [first.sum(1) for first in firsts] + [sums[pair] for pair in sorted(sums)]
-    mean, second = (torch.stack(columns, 1) / count[:, None]).split([dims, dims * dims], 1)
+    positions = [centred_positions(size, occupancy) for size in occupancy.shape[2:]]
+    return central_moments(raw_moments(occupancy.squeeze(1), positions), spacing)
 
-    within_voxel = torch.eye(dims, dtype=mean.dtype, device=mean.device)
-    covariance = (second.unflatten(1, (dims, dims)) - _outer(mean)).add(within_voxel, alpha=1 / 12)
-    return Moments(count * spacing.detach().prod(1), mean * spacing, covariance * _outer(spacing))
+
+def raw_moments(mass: Tensor, positions: list[Tensor]) -> Tensor:
+    """`Σ mass · u uᵀ` over the last 2 or 3 axes, at whose `positions` `u = (1, *position)`."""
+    # Sums along the axes hold all second moments. A matmul would too, but TF32 ruins it.
+    dims, planes = len(positions), {(1, 2): mass}
+    if dims == 3:
+        planes = {(1, 2): mass.sum(-1), (1, 3): mass.sum(-2), (2, 3): mass.sum(-3)}
+    lines = [planes[1, 2].sum(-1), *(planes[1, axis].sum(-2) for axis in range(2, dims + 1))]
+    sums = {(0, 0): lines[0].sum(-1)}
+    for a, (line, position) in enumerate(zip(lines, positions, strict=True), 1):
+        first = line * position
+        sums[0, a], sums[a, a] = first.sum(-1), (first * position).sum(-1)
+    for (a, b), plane in planes.items():
+        sums[a, b] = (plane * torch.outer(positions[a - 1], positions[b - 1])).sum((-2, -1))
+    entries = [sums[min(a, b), max(a, b)] for a in range(dims + 1) for b in range(dims + 1)]
+    return torch.stack(entries, -1).unflatten(-1, (dims + 1, dims + 1))
+
+
+def central_moments(raw: Tensor, spacing: Tensor) -> Moments:
+    """From `raw_moments` `(B, 1 + D, 1 + D)` in voxels to physical units."""
+    count = raw[:, 0, 0] + 1e-3
+    mean, second = (raw[:, 1:] / count[:, None, None]).split([1, spacing.shape[1]], 2)
+    within_voxel = torch.eye(spacing.shape[1], dtype=raw.dtype, device=raw.device)
+    covariance = (second - mean * mean.mT).add(within_voxel, alpha=1 / 12)
+    volume = count * spacing.detach().prod(1)
+    return Moments(volume, mean.squeeze(2) * spacing, covariance * _outer(spacing))
 
 
 @torch.no_grad()
