@@ -8,39 +8,42 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 
-def sdm(mask, spacing):
+def sdm(mask, spacing, valid=True):
     """The nearest point of a surface is a node of a grid twice as fine. Without one, the border."""
-    if mask.all() or not mask.any():
+    if not (mask & valid).any() or not (~mask & valid).any():
         padded = sdm(np.pad(np.ones_like(mask), 1), spacing)[(slice(1, -1),) * mask.ndim]
-        return padded if mask.all() else -padded
+        return padded if mask.any() else -padded
     nodes = np.zeros([2 * size + 1 for size in mask.shape], bool)
     centres, sides = (slice(1, None, 2),) * mask.ndim, []
-    for side in (mask, ~mask):
+    for side in (mask & valid, ~mask & valid):
         nodes[centres] = side
         solid = ndimage.maximum_filter(nodes, size=3)
         sides.append(ndimage.distance_transform_edt(~solid, np.divide(spacing, 2))[centres])
-    return sides[0] - sides[1]
+    return np.where(mask, -sides[1], sides[0])
 
 
-def truncated(mask, spacing, reach):
-    if mask.all() or not mask.any():
+def truncated(mask, spacing, reach, valid=True):
+    if not (mask & valid).any() or not (~mask & valid).any():
         return np.where(mask, -reach, reach)
-    return sdm(mask, spacing).clip(-reach, reach)
+    return sdm(mask, spacing, valid).clip(-reach, reach)
 
 
 def boundary(p, y, valid, spacing):
-    return (np.abs(p - y) * np.abs(sdm(y, spacing)))[valid].mean()
+    return (np.abs(p - y) * np.abs(sdm(y, spacing, valid)))[valid].mean()
 
 
 def hausdorff(p, y, valid, spacing, alpha):
-    weights = np.abs(sdm((p > 0.5) & valid, spacing)) ** alpha + np.abs(sdm(y, spacing)) ** alpha
+    weights = sum(np.abs(sdm(mask, spacing, valid)) ** alpha for mask in ((p > 0.5) & valid, y))
     return ((p - y) ** 2 * weights)[valid].mean()
 
 
-def surface_cross_entropy(p, y, valid, spacing, reach):
-    """The sum, which the loss divides by a number of voxels."""
-    weights = np.where(y, 1.3, 1) * (1 - 0.9 * np.abs(truncated(y, spacing, reach)) / reach)
-    return -(weights * np.log(np.where(y, p, 1 - p)))[valid].sum()
+def surface_cross_entropy(ps, ys, valid, spacing, reach):
+    """The sum over classes `(K, *S)` that exclude each other, and over the background."""
+    total = 0
+    for index, (p, y) in enumerate(zip([1 - ps.sum(0), *ps], [~ys.any(0), *ys], strict=True)):
+        weights = 1 - 0.9 * np.abs(truncated(y, spacing, reach, valid)) / reach
+        total -= (1.3 if index else 1) * (weights * np.log(p))[y & valid].sum()
+    return total
 
 
 def sdm_regression(predicted, y, valid, spacing, reach, unit, band, power):
@@ -70,16 +73,3 @@ def moment_pose(p, y, spacing, radius):
     system = np.vstack([np.transpose(effects), 0.03 * 2**0.5 * np.eye(len(effects))])
     angles = np.linalg.lstsq(system, np.r_[(spread - spread_0).ravel(), [0] * len(effects)])[0]
     return np.r_[(centre - centre_0) / radius, angles, np.log(volume / volume_0) / dims]
-
-
-def linear_modes(errors, spacing, model, pose):
-    """`errors` is `p - y` of each of the model's structures; `pose` maps its frame to the image."""
-    (rotation, translation, scale), frame = pose, model.frame
-    cells = (points(errors[0].shape, spacing) - translation) @ rotation / (scale * frame.step)
-    cells = (cells + (np.array(frame.shape) - 1) / 2).round().clip(0, np.array(frame.shape) - 1)
-    modes = model.basis.modes.cpu().numpy().reshape(model.num_modes, len(errors), *frame.shape)
-    total = np.einsum(
-        "mcv,cv->m", modes[:, :, *cells.astype(int).T], errors.reshape(len(errors), -1)
-    )
-    cells_per_voxel = np.prod(spacing) / (scale * frame.step) ** len(spacing)
-    return -2 * frame.truncation * cells_per_voxel * total / model.basis.deviations.cpu().numpy()

@@ -5,7 +5,6 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import shapeloss as sl
-from shapeloss.losses.shape import DEFAULT_WEIGHTS
 
 SHAPE = {2: (66, 56), 3: (38, 32, 29)}
 SPACING = {2: (2.0, 2.5), 3: (3.5, 4.0, 4.5)}
@@ -58,8 +57,3 @@ def kidney_pair(dims, seed, device="cpu", **second):
     """Booleans `(1, 1, *S)`: a kidney, and along the last axis the mirror image of another."""
     other = kidney_masks(dims, [seed + 1000], device, **second).flip(-1)
     return torch.cat([kidney_masks(dims, [seed], device), other], -1)
-
-
-def with_modes(model, **options):
-    """`ShapeLoss` with the mode terms, which one head gets only on request."""
-    return sl.ShapeLoss(model, **{"weights": DEFAULT_WEIGHTS} | options)

@@ -2,9 +2,10 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from shapeloss import functional
-from shapeloss.distance import signed_distance
+from shapeloss.distance import signed_distance, soft_signed_distance
 from shapeloss.geometry.drawn_labels import (
     labels_from_extreme_points,
     labels_from_scribbles,
@@ -12,15 +13,14 @@ from shapeloss.geometry.drawn_labels import (
 )
 from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.weight_maps import band_weight_map, error_weight_map, region_weight_map
+from shapeloss.losses._batch import Batch, TwoHeadedOutput
+from shapeloss.losses._term import Measured, SegmentationLoss
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
 from shapeloss.losses.augmented import AugmentedTargetLoss
-from shapeloss.losses.base import Measured, SegmentationLoss
-from shapeloss.losses.batch import Batch, TwoHeadedOutput
 from shapeloss.losses.boundary import BoundaryLoss
 from shapeloss.losses.composite import CompositeLoss
 from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
 from shapeloss.losses.hausdorff import HausdorffLoss
-from shapeloss.losses.linear_modes import LinearModeLoss
 from shapeloss.losses.moment_pose import MomentPoseLoss
 from shapeloss.losses.partial import PartialLabelLoss
 from shapeloss.losses.prior import ShapePriorLoss
@@ -52,7 +52,6 @@ __all__ = [
     "FitSummary",
     "HausdorffLoss",
     "LabelMap",
-    "LinearModeLoss",
     "Measured",
     "MomentPoseLoss",
     "PartialLabelLoss",
@@ -80,11 +79,20 @@ __all__ = [
     "labels_from_slices",
     "region_weight_map",
     "signed_distance",
+    "soft_signed_distance",
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Import the edges on first use, so that training pays for none of them."""
-    if name in ("integrations", "io", "metrics", "plot", "synthetic"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:  # a type checker would take any misspelt name for one that __getattr__ finds
+    from shapeloss import integrations as integrations
+    from shapeloss import io as io
+    from shapeloss import metrics as metrics
+    from shapeloss import plot as plot
+    from shapeloss import synthetic as synthetic
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Import the edges on first use, so that training pays for none of them."""
+        if name in ("integrations", "io", "metrics", "plot", "synthetic"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

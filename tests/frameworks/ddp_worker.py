@@ -7,7 +7,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from phantoms import with_modes
 from scans import scans
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -33,7 +32,7 @@ def run(model, rank, *, calibration, two_heads=False, inside=False):
     torch.manual_seed(rank)
     net = UNet(2, widths=(4, 8))
     net = sl.WithDistanceHead(net, model) if two_heads else net
-    criterion = with_modes(model, calibration=calibration, ramp_steps=2)
+    criterion = sl.ShapeLoss(model, calibration=calibration, ramp_steps=2)
     if inside:
         step_loss = DistributedDataParallel(NetAndLoss(net, criterion))
     else:

@@ -7,7 +7,14 @@ import torch.nn.functional as F
 from phantoms import SHAPE, SPACING, kidney_masks
 from scipy import ndimage
 
-from shapeloss.geometry.regions import nearest_instance
+from shapeloss.geometry.regions import CELLS, nearest_instance
+
+
+def ranks_of(mask, spacing, count):
+    grid = [min(length, CELLS[len(spacing)]) for length in mask.shape[2:]]
+    cells = torch.tensor(np.multiply(spacing, mask.shape[2:]) / grid).float().to(mask.device)
+    shares = F.interpolate(mask.float().cpu(), grid, mode="area").to(mask.device)
+    return nearest_instance(shares, cells[None], count)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -21,9 +28,7 @@ def test_each_organ_lies_in_a_region_of_its_own_and_a_speck_in_none(dims, seed, 
     pieces, found = ndimage.label(mask[0, 0])
     assert found == count
     mask[(..., *[slice(SHAPE[dims][1] // 8)] * dims)] = True
-    ranks = nearest_instance(
-        mask.float().to(device), torch.tensor([SPACING[dims]], device=device), 4
-    )
+    ranks = ranks_of(mask.to(device), SPACING[dims], 4)
     ranks = F.interpolate(ranks, mask.shape[2:], mode="nearest-exact")[0, 0].cpu().numpy()
     owners = [np.unique(ranks[pieces == piece]).tolist() for piece in range(1, count + 1)]
     assert sorted(owners) == [[rank] for rank in range(count)]
@@ -37,4 +42,4 @@ def test_a_thin_wall_or_a_winding_vessel_is_one_organ(dims, seed, device):
     curve = np.stack([np.cos(angles), np.sin(angles), np.sin(1.5 * angles) * (dims - 2)])[:dims]
     mask = torch.zeros(1, 1, *[side] * dims, device=device)
     mask[0, 0, *torch.tensor(side * (0.5 + rng.uniform(0.1, 0.48) * curve)).long()] = 1
-    assert not nearest_instance(mask, torch.ones(1, dims, device=device), 2).any()
+    assert not ranks_of(mask, [1] * dims, 2).any()

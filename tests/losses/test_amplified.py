@@ -1,3 +1,4 @@
+import functools
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import softmax, xlogy
 
+import shapeloss as sl
 from shapeloss.losses.amplified import (
     AmplifiedCrossEntropyLoss,
     AmplifiedMSELoss,
@@ -65,13 +67,20 @@ class TestEquation4:
 @pytest.mark.parametrize("channels", [2, 4])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("smoothing", [0, 0.2])
 @pytest.mark.parametrize("flat", [{"peak": 1.0}, {"amplified_weight": 0.0, "normalize": False}])
-def test_without_a_peak_it_is_torchs_cross_entropy(device, channels, reduction, weighted, flat):
+def test_without_a_peak_it_is_torchs_cross_entropy(
+    device, channels, reduction, weighted, smoothing, flat
+):
     logits, labels = random_case(device, channels)
     labels[0, :2] = -100
     weights = torch.rand(channels, device=device) if weighted else None
-    criterion = AmplifiedCrossEntropyLoss(class_weights=weights, reduction=reduction, **flat)
-    expected = F.cross_entropy(logits, labels, weights, reduction=reduction)
+    criterion = AmplifiedCrossEntropyLoss(
+        class_weights=weights, reduction=reduction, label_smoothing=smoothing, **flat
+    )
+    expected = F.cross_entropy(
+        logits, labels, weights, reduction=reduction, label_smoothing=smoothing
+    )
     torch.testing.assert_close(criterion(logits, labels), expected)
 
 
@@ -92,8 +101,8 @@ def test_zero_logits_on_one_channel_cost_ln_2(device):
 @pytest.mark.parametrize("one_hot", [False, True])
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("shape", [(16,), (5, 1), (5, 16), (3, 5, 16), (3, 1, 5, 16), (3, 1, 16)])
-@each_function
-def test_every_option_at_once(device, loss, channels, one_hot, normalize, shape):
+@each_module
+def test_every_option_at_once(device, module, channels, one_hot, normalize, shape):
     logits, labels = random_case(device, channels)
     p, y = as_distributions(logits, labels)
     rng = np.random.default_rng(0)
@@ -101,23 +110,24 @@ def test_every_option_at_once(device, loss, channels, one_hot, normalize, shape)
     kept = rng.random(labels.shape) < 0.7
     counts = by_class[labels.cpu().numpy()] * kept
     w = weight_map[:, 0] if len(shape) == 4 else weight_map
-    if loss is amplified_mse:
+    if module is AmplifiedMSELoss:
         errors, weights = ((p - y) ** 2).mean(1), 0.5 + 2 * w**2
     else:
         errors, weights = -xlogy(y, p).sum(1), 0.5 + 2 * w
-    expected = (errors * weights * counts).sum() / (counts * (weights if normalize else 1)).sum()
+    expected = (
+        (errors * weights * counts).sum() / counts.sum() / (weights.mean() if normalize else 1)
+    )
 
     target = torch.tensor(y[:, -channels:]).float().to(device) if one_hot else labels[:, None]
-    value = loss(
-        logits,
-        target.masked_fill(torch.tensor(~kept[:, None], device=device), 255),
-        weight_map=weight_map,
+    criterion = module(
+        weight_map,
         base_weight=0.5,
         amplified_weight=2,
         class_weights=by_class,
         normalize=normalize,
         ignore_index=255,
     )
+    value = criterion(logits, target.masked_fill(torch.tensor(~kept[:, None], device=device), 255))
     assert value.item() == pytest.approx(expected, rel=1e-5)
 
 
@@ -139,9 +149,57 @@ def test_how_far_the_centre_outweighs_the_edge(device, criterion, ratio):
 @each_module
 def test_a_map_per_call_replaces_the_modules_for_that_call(device, module):
     case, first, second = random_case(device), 5 * torch.rand(16), 5 * torch.rand(5, 16)
-    criterion = module(first)
-    assert criterion(*case, weight_map=second) == module(second)(*case)
-    assert criterion(*case) == module()(*case, weight_map=first) != module(second)(*case)
+    plain = functools.partial(module, normalize=False)
+    criterion = plain(first)
+    assert criterion(*case, weight_map=second) == plain(second)(*case)
+    assert criterion(*case) == plain()(*case, weight_map=first) != plain(second)(*case)
+
+
+@each_module
+@pytest.mark.parametrize("own_map", [False, True])
+@pytest.mark.parametrize("columns", [slice(0, 32), slice(112, 144)], ids=["edge", "centre"])
+def test_a_crop_gets_the_gradient_that_it_has_in_the_whole_scan(device, module, own_map, columns):
+    logits, labels = random_case(device, size=(5, 256))
+    whole = 5 * torch.rand(256) if own_map else sl.band_weight_map(256, peak=module().peak)
+    criterion = module(whole if own_map else None, reduction="sum")
+    expected = torch.autograd.grad(criterion(logits.requires_grad_(), labels), logits)[0]
+    value = criterion(logits[:1, ..., columns], labels[:1, :, columns], weight_map=whole[columns])
+    found = torch.autograd.grad(value, logits)[0]
+    crop = (0, ..., columns)
+    torch.testing.assert_close(found[crop], expected[crop], rtol=1e-3, atol=1e-5)
+
+
+@each_module
+@pytest.mark.parametrize("source", ["constructor", "call", "call of a composite"])
+def test_the_map_holds_at_every_depth(device, module, source):
+    weight_map = torch.zeros(8, 16)
+    weight_map[:4, :4] = 1
+    loss = module(weight_map if source == "constructor" else None, base_weight=0)
+    if source == "call of a composite":
+        loss = sl.CompositeLoss({"again": module(base_weight=0)}, base=loss)
+    outputs = [
+        torch.randn(3, 2, 8 // n, 16 // n, device=device).requires_grad_() for n in (1, 2, 4)
+    ]
+    options = {} if source == "constructor" else {"weight_map": weight_map}
+    sl.DeepSupervision(loss)(outputs, random_case(device, size=(8, 16))[1], **options).backward()
+    for output, n in zip(outputs, (1, 2, 4), strict=True):
+        assert torch.equal(output.grad.any(0).any(0).cpu(), weight_map[::n, ::n].bool())
+
+
+def test_a_map_that_no_term_would_use_is_refused(device):
+    with pytest.raises(ValueError, match="no use for a weight_map"):
+        sl.ShapeLoss()(*random_case(device), weight_map=torch.ones(16))
+
+
+@each_module
+def test_the_band_may_lie_anywhere(device, module):
+    case, options = random_case(device), {"peak": 5, "band": (0.1, 0.4), "sigma": 0.05}
+    assert module(**options)(*case) == module(sl.band_weight_map(16, **options))(*case)
+
+
+def test_a_regression_target_points_to_the_loss_that_takes_it():
+    with pytest.raises(ValueError, match=r"probabilities.*AugmentedTargetLoss"):
+        AmplifiedMSELoss()(torch.randn(1, 1, 4, 4), torch.randn(1, 1, 4, 4))
 
 
 def test_functions_and_modules_share_their_defaults(device):
@@ -213,6 +271,8 @@ def test_compiled_it_reports_a_bad_map_later(device):
         ({"base_weight": -1}, "base_weight"),
         ({"base_weight": 0, "amplified_weight": 0}, "not both 0"),
         ({"peak": math.nan}, "peak"),
+        ({"band": (0.7, 0.2)}, "rising"),
+        ({"sigma": 8}, "fraction"),
         ({"reduction": "average"}, "average"),
     ],
 )

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import shapeloss as sl
+from shapeloss.functional import probability_cross_entropy
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
 from shapeloss.losses.augmented import AugmentedTargetLoss, augmented_target_loss
 
@@ -89,3 +91,32 @@ def test_check_reaches_the_terms(pair):
 def test_bad_terms_are_named(pair, terms, error, message):
     with pytest.raises(error, match=message):
         AugmentedTargetLoss(terms)(*pair)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4])
+def test_with_an_activation_it_states_equation_4_with_cross_entropy(channels, device):
+    logits = torch.randn(2, channels, 4, 16, device=device, requires_grad=True)
+    labels = torch.randint(max(channels, 2), (2, 4, 16), device=device)
+    w, ce = sl.band_weight_map(16, device=device), probability_cross_entropy
+    literal = AugmentedTargetLoss([(1, ce, None), (8, ce, lambda y: w * y)], activation="softmax")
+    values = literal(logits, labels), AmplifiedCrossEntropyLoss.paper()(logits, labels)
+    torch.testing.assert_close(values[0] + 8 * (w * w.log()).mean(), values[1])
+    torch.testing.assert_close(*(torch.autograd.grad(value, logits) for value in values))
+
+
+def test_with_a_sigmoid_it_composes_and_takes_the_composites_ignore_index(pair):
+    logits, target = pair[0].repeat(1, 2, 1, 1), (pair[1] > 0.5).float().repeat(1, 2, 1, 1)
+    expected = F.mse_loss(logits.sigmoid()[..., 3:], target[..., 3:]) / 2
+    term = AugmentedTargetLoss([(1, F.mse_loss, None)], activation="sigmoid")
+    criterion = sl.CompositeLoss({"term": term}, base=sl.DiceCrossEntropyLoss(), ignore_index=9)
+    target[..., :3] = 9
+    criterion(logits, target)
+    torch.testing.assert_close(criterion.terms["term"], expected)
+
+
+def test_a_second_softmax_and_options_without_an_effect_are_refused():
+    for loss in (F.cross_entropy, nn.BCEWithLogitsLoss(), sl.DiceCrossEntropyLoss()):
+        with pytest.raises(ValueError, match="probability_cross_entropy"):
+            AugmentedTargetLoss([(1, loss, None)], activation="softmax")
+    with pytest.raises(ValueError, match="needs an activation"):
+        AugmentedTargetLoss(TERMS, ignore_index=255)

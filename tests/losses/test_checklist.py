@@ -9,7 +9,6 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from phantoms import with_modes
 from stalls import ForbidStalls
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -30,7 +29,7 @@ def ellipse_model():
     return fit_shape_model(masks, cells=900, stn_steps=10, progress=False)
 
 
-def shape_loss(kind=with_modes, **options):
+def shape_loss(kind=sl.ShapeLoss, **options):
     # An image 20 times as large keeps its organ's size by a finer spacing.
     criterion = kind(copy.deepcopy(ellipse_model()), ramp_steps=0, **options)
     criterion.register_forward_pre_hook(scale_spacing, with_kwargs=True)

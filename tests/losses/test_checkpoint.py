@@ -1,11 +1,13 @@
 """Stored checkpoints open, whole, in every later version; those of another loss are refused.
 
 Never write a golden file anew. `shape_loss_format_N` is the default loss on the golden model after
-five training calls. `losses_format_1` holds more losses of that format, and beside each the weights
+five training calls. `losses_format_N` holds more losses of that format, and beside each the weights
 that it reported then.
 """
 
 import copy
+import json
+import statistics
 from pathlib import Path
 
 import pytest
@@ -24,9 +26,23 @@ def golden_model():
     return sl.ShapeModel.load(GOLDEN / "model_format_1.safetensors")
 
 
-def stored_part(name):
-    stored = load_file(GOLDEN / "losses_format_1.safetensors")
+def stored_part(name, version=1):
+    stored = load_file(GOLDEN / f"losses_format_{version}.safetensors")
     return {k.removeprefix(name + ":"): v for k, v in stored.items() if k.startswith(name + ":")}
+
+
+def assert_carried_over(found, stored, pooled="voxels", mean=statistics.geometric_mean):
+    """Each value keeps its name, but the surface cross-entropy has one for all structures."""
+    found = {name: value.item() for name, value in found.items() if not name.startswith("moments")}
+    expected = {name: value.item() for name, value in stored.items()}
+    expected[pooled] = mean([expected.pop(f"{labels}/{pooled}") for labels in ("2", "1+2")])
+    expected = {name: value for name, value in expected.items() if not name.endswith("band")}
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+class Tenfold(sl.AmplifiedMSELoss):
+    def forward(self, logits, target):
+        return 10 * super().forward(logits, target)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -43,16 +59,65 @@ def test_the_golden_checkpoint_opens_whole(golden_model, version, owner, device)
     assert weights == pytest.approx(
         {"voxels": 0.4637, "scale": 20.1985, "mode_2": 0.5304}, rel=1e-3
     )
-    history = next(tensor for key, tensor in stored.items() if key.endswith("history"))
-    assert torch.equal(criterion.weighting.history.cpu(), history)
+    history = dict(zip(criterion.names, criterion.weighting.history.tolist(), strict=True))
+    assert history["voxels"] == history["mode_2"] == pytest.approx(1 - 0.98**5)
+    assert history["moments_volume"] == 0  # so that its first value sets its weight
 
 
-def test_format_1_keeps_each_weight_with_its_structure(golden_model):
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_weight_stays_with_its_structure(golden_model, version):
     models = {2: golden_model, (1, 2): golden_model}
     criterion = sl.ShapeLoss(models, calibration="learnable")
-    criterion.load_state_dict(stored_part("several"))
-    torch.testing.assert_close(criterion.term_weights, stored_part("several weights"))
-    assert criterion.coverage()["1+2/whole"] == 1 != criterion.coverage()["2/whole"]
+    criterion.load_state_dict(stored_part("several", version))
+    assert_carried_over(criterion.term_weights, stored_part("several weights", version))
+    assert criterion.coverage()["1+2/whole"] == 1
+    assert (criterion.coverage()["2/whole"] == 1) == (version == 2)
+
+
+def test_format_2_opens_in_other_presets_and_in_a_composite(golden_model):
+    models = {2: golden_model, (1, 2): golden_model}
+    terms = {
+        "near": sl.SurfaceCrossEntropyLoss(models),
+        "moments": sl.MomentPoseLoss(models),
+        "features": sl.ShapeFeatureLoss(models, features=["modes"]),
+        "own": Tenfold([1.0]),
+    }
+    losses = {
+        "paper": sl.ShapeLoss.paper(golden_model),
+        "band": sl.ShapeLoss(golden_model, weights={"band": 1, "pose": 1}, norm="l2"),
+        "plain": sl.ShapeLoss(golden_model, calibration=None, base=Tenfold([1.0])),
+        "composite": sl.CompositeLoss(terms, calibration="running"),
+    }
+    for name, criterion in losses.items():
+        criterion.load_state_dict(stored_part(name, 2))
+        assert criterion.steps == 4
+    for name in ("paper", "band"):
+        torch.testing.assert_close(losses[name].term_weights, stored_part(f"{name} weights", 2))
+    assert_carried_over(
+        losses["composite"].term_weights, stored_part("composite weights", 2), "near"
+    )
+    assert losses["plain"].base.weight_map == terms["own"].weight_map == 3
+
+
+@pytest.mark.parametrize("options", [{"weights": {"voxels": 1}}, {"norm": "l2"}])
+@pytest.mark.parametrize("name", ["paper", "default"])
+def test_format_2_of_other_terms_is_refused(golden_model, name, options):
+    stored = stored_part(name, 2) or load_file(GOLDEN / "shape_loss_format_2.safetensors")
+    with pytest.raises(RuntimeError, match="Build the loss as it was"):
+        sl.ShapeLoss(golden_model, **options).load_state_dict(stored)
+
+
+def test_format_3_opens_unchanged(golden_model):
+    models = {2: golden_model, (1, 2): golden_model}
+    losses = {
+        "no model": sl.ShapeLoss(),
+        "several": sl.ShapeLoss(models, calibration="learnable"),
+        "paper": sl.ShapeLoss.paper(golden_model),
+    }
+    for name, criterion in losses.items():
+        criterion.load_state_dict(stored_part(name, 3))
+        torch.testing.assert_close(criterion.term_weights, stored_part(f"{name} weights", 3))
+        torch.testing.assert_close(dict(criterion.state_dict()), stored_part(name, 3))
 
 
 def test_format_1_opens_in_the_other_losses(golden_model):
@@ -65,22 +130,30 @@ def test_format_1_opens_in_the_other_losses(golden_model):
     assert deep.loss.base.weight_map == 3
 
 
-def test_format_1_of_the_nnunet_trainer_resumes_with_its_momentum(golden_model):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_nnunet_trainer_resumes_with_its_momentum(golden_model, version):
     models = {2: golden_model, (1, 2): golden_model}
     criterion, weight = sl.ShapeLoss(models, calibration="learnable"), torch.zeros(1)
     groups = [{"params": [weight]}, {"params": criterion.parameters()}]
     optimizer = torch.optim.SGD(groups, momentum=0.9)
     save_with(optimizer, criterion)
-    state, weights = optimizer.state_dict(), stored_part("nnunet weights")
-    state["shape_loss"], state["param_groups"][1]["params"] = stored_part("nnunet"), [1, 2]
+    name = {1: "nnunet", 2: "several"}[version]
+    state, weights = optimizer.state_dict(), stored_part(f"{name} weights", version)
+    state["shape_loss"] = stored_part(name, version)
+    if version == 1:
+        kinds = ["voxels", "band", *sl.ShapeFeatureLoss(golden_model).names]
+        parameters = [[prefix + kind for kind in kinds] for prefix in ("2/", "1+2/")]
+    else:
+        parameters = [json.loads(bytes(state["shape_loss"]["signature.facts"].tolist()))["terms"]]
     # Any numbers will do as momenta, if each can be told by its name.
-    for index, prefix in enumerate(["2/", "1+2/"], 1):
-        names = [name for name in criterion.names if name.startswith(prefix)]
+    for index, names in enumerate(parameters, 1):
         state["state"][index] = {"momentum_buffer": torch.stack([weights[n] for n in names])}
+    state["param_groups"][1]["params"] = list(state["state"])
     optimizer.load_state_dict(state)
-    torch.testing.assert_close(criterion.term_weights, weights)
-    momenta = optimizer.state[criterion.weighting.nudge]["momentum_buffer"]
-    torch.testing.assert_close(dict(zip(criterion.names, momenta, strict=True)), weights)
+    assert_carried_over(criterion.term_weights, weights)
+    momenta = optimizer.state[criterion.weighting.log_variances]["momentum_buffer"]
+    momenta = dict(zip(criterion.names, momenta, strict=True))
+    assert_carried_over(momenta, weights, mean=statistics.fmean)
 
 
 def trained(model, **options):

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from phantoms import SPACING, distances, fit_kidneys, kidney_masks, with_modes
+from phantoms import SPACING, distances, fit_kidneys, kidney_masks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shapeloss as sl
+from shapeloss.losses.shape import DEFAULT_WEIGHTS
 
 
 class CountOperations(TorchDispatchMode):
@@ -59,38 +60,64 @@ def test_calibration_divides_each_term_by_its_size(batch):
     assert criterion(*batch).item() == pytest.approx(expected, abs=5e-3)
 
 
-def test_the_terms_share_one_reading_and_one_distance_map(model_2d, batch):
+def test_the_terms_share_one_reading_one_pass_and_one_distance_map(model_2d, batch):
     terms = {
         "voxels": sl.SurfaceCrossEntropyLoss(model_2d),
         "pose": sl.MomentPoseLoss(model_2d),
-        "modes": sl.LinearModeLoss(model_2d),
         "boundary": sl.BoundaryLoss(),
+        "hausdorff": sl.HausdorffLoss(),
     }
     criterion = sl.CompositeLoss(terms, base=sl.DiceCrossEntropyLoss()).to(batch[0].device)
     with CountOperations() as counter:
-        criterion(*batch)
-    assert counter.names.count("distance_map") == counter.names.count("grid_sampler_2d") == 1
+        criterion(batch[0].requires_grad_(), batch[1]).backward()
+    assert counter.names.count("voxel_sums") == counter.names.count("voxel_gradient") == 1
+    # The labels' surfaces, the target's SDM and the prediction's.
+    assert counter.names.count("distance_map") == 3
     for name, term in terms.items():
         alone = term(*batch, spacing=SPACING[2])
         torch.testing.assert_close(criterion.terms_by_group[name], alone)
 
 
-def test_the_operations_do_not_grow_with_the_structures(model_3d):
-    counts = []
-    for count in (3, 12):
-        criterion = with_modes(dict.fromkeys(range(1, count + 1), model_3d)).to("meta")
-        logits = torch.empty(2, count + 1, 32, 32, 32, device="meta", requires_grad=True)
-        with CountOperations() as counter:
-            criterion(
-                logits, torch.empty(2, 32, 32, 32, dtype=torch.long, device="meta")
-            ).backward()
-        counts.append(len(counter.names))
-    assert counts[0] == counts[1]
+def test_terms_that_cannot_share_a_pass_are_still_right(batch):
+    terms = {
+        "voxels": sl.SurfaceCrossEntropyLoss(),
+        "ce": sl.AmplifiedCrossEntropyLoss(label_smoothing=0.2),
+        "mse": sl.AmplifiedMSELoss(),
+        "dice": sl.DiceCrossEntropyLoss(label_smoothing=0.1),
+        "moments": sl.MomentPoseLoss(),
+    }
+    for first in range(len(terms)):
+        criterion = sl.CompositeLoss(dict([*terms.items()][first:] + [*terms.items()][:first]))
+        criterion(*batch)
+        for name, term in terms.items():
+            torch.testing.assert_close(criterion.terms_by_group[name], term(*batch))
+
+
+def operations(criterion, classes):
+    logits = torch.empty(2, classes, 48, 48, 48, device="meta", requires_grad=True)
+    labels, criterion = (
+        torch.empty(2, 48, 48, 48, dtype=torch.long, device="meta"),
+        criterion.to("meta"),
+    )
+    with CountOperations() as counter:
+        criterion(logits, labels).backward()
+    return counter.names
+
+
+def test_the_operations_do_not_grow_with_the_classes():
+    assert len(operations(sl.ShapeLoss(), 3)) == len(operations(sl.ShapeLoss(), 118))
+
+
+def test_only_the_stns_own_layers_grow_with_the_models():
+    model = fit_kidneys(3, 6, pose="moments", modes=2, cells=2000)
+    few, many = (operations(sl.ShapeLoss(dict.fromkeys(range(1, n), model)), 14) for n in (3, 14))
+    assert len(few) == len(many)
+    assert many.count("voxel_sums") == many.count("voxel_gradient") == 1
 
 
 @pytest.mark.parametrize("heads", [1, 2])
-@pytest.mark.parametrize("route", ["models take turns", "as on an accelerator"])
-def test_every_route_gives_one_result(model_2d, heads, route, monkeypatch):
+@pytest.mark.parametrize("align", ["own", "target"])
+def test_an_accelerators_route_gives_the_cpus_result(model_2d, heads, align, monkeypatch):
     # Models of unlike grids and terms, on an organ, a pair, and a union of two labels.
     models = {1: model_2d, 2: fit_kidneys(2, 6, pose="none", modes=2, cells=700), (2, 3): model_2d}
     masks = kidney_masks(2, range(100, 104), scale=1).long()
@@ -101,44 +128,40 @@ def test_every_route_gives_one_result(model_2d, heads, route, monkeypatch):
     inputs = [logits.requires_grad_(), sdm.requires_grad_()][:heads]
 
     def step():
-        criterion = with_modes(models, ramp_steps=0)
+        criterion = sl.ShapeLoss(models, ramp_steps=0, align=align)
         value = criterion(logits if heads == 1 else sl.TwoHeadedOutput(*inputs), labels)
         return criterion.terms, criterion.coverage(), torch.autograd.grad(value, inputs)
 
     expected = step()
-    assert min(expected[0]["1/mode_5"], expected[0]["2+3/mode_5"], expected[0]["2/voxels"]) > 0
-    if route == "models take turns":
-        for module in ("losses.model_stack", "_utils.tensors"):
-            monkeypatch.setattr(f"shapeloss.{module}.CACHED_VALUES", 5000)
-    else:
-        for module in ("target_info", "targets", "batch"):
-            monkeypatch.setattr(f"shapeloss.losses.{module}.is_readable", lambda _: False)
+    assert min(expected[0]["1/mode_5"], expected[0]["2+3/mode_5"], expected[0]["voxels"]) > 0
+    for module in ("_views", "_target", "_batch"):
+        monkeypatch.setattr(f"shapeloss.losses.{module}.is_readable", lambda _: False)
     torch.testing.assert_close(step(), expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("asked", [None, {"voxels": 0.15, "pose": 0.04, "modes": 0.5}])
-def test_the_preset_is_this_composite(model_2d, batch, asked):
-    terms = {
-        "voxels": sl.SurfaceCrossEntropyLoss(model_2d),
-        "pose": sl.MomentPoseLoss(model_2d),
-        "modes": sl.LinearModeLoss(model_2d),
-    }
-    weights = asked or {"voxels": 0.15, "pose": 0.04, "modes": 0}
+@pytest.mark.parametrize("with_model", [False, True])
+def test_the_preset_is_this_composite(model_2d, batch, with_model):
+    model = model_2d if with_model else None
+    terms = {"voxels": sl.SurfaceCrossEntropyLoss(model), "moments": sl.MomentPoseLoss()}
+    for name in ("pose", "modes") * with_model:
+        terms[name] = sl.ShapeFeatureLoss(model, features=[name], align="target")
+    weights = {name: DEFAULT_WEIGHTS[name] for name in terms}
     options = {"base": sl.DiceCrossEntropyLoss(), "calibration": "running", "ramp_steps": 200}
     composite = sl.CompositeLoss(terms, weights=weights, **options)
-    preset = sl.ShapeLoss(model_2d, weights=asked)
-    torch.testing.assert_close(composite(*batch), preset(*batch))
-    torch.testing.assert_close(composite.terms["total"], preset.terms["total"])
+    expected = composite(*batch), composite.terms
+    for preset in (sl.ShapeLoss(model), sl.ShapeLoss(model, weights=weights)):
+        torch.testing.assert_close((preset(*batch), preset.terms), expected)
+        assert min(preset.terms.values()) > 0  # none is idle
 
 
 def test_the_logs_come_by_value_and_by_group(model_2d, batch):
-    criterion = with_modes({1: model_2d, 2: model_2d})
+    criterion = sl.ShapeLoss({1: model_2d, 2: model_2d})
     criterion(F.pad(batch[0], [0, 0, 0, 0, 0, 1]), batch[1] * batch[1].new([[[1]], [[2]]]))
     groups, terms = criterion.terms_by_group, criterion.terms
-    assert list(groups) == ["total", "base", "voxels", "band", "pose", "modes"]
-    modes = [terms[f"{label}/mode_{n}"] for label in (1, 2) for n in range(6)]
-    torch.testing.assert_close(groups["modes"], torch.stack(modes).mean())
-    assert min(modes) > 0
+    assert list(groups) == ["total", "base", "voxels", "moments", "pose", "modes"]
+    poses = [terms[f"{label}/{n}"] for label in (1, 2) for n in sl.MomentPoseLoss(model_2d).names]
+    torch.testing.assert_close(groups["pose"], torch.stack(poses).mean())
+    assert min(poses) > 0
 
 
 def test_equal_names_are_told_apart_and_composites_nest(model_2d, batch):
@@ -239,7 +262,7 @@ def test_a_base_keeps_its_own_forward_and_its_own_ignore_index(model_2d, batch):
     for base in (Tenfold(), sl.AmplifiedCrossEntropyLoss(ignore_index=0)):
         criterion = sl.ShapeLoss(model_2d, base=base)
         criterion(*batch)
-        assert criterion.terms["base"] == base(*batch)
+        torch.testing.assert_close(criterion.terms["base"], base(*batch))
         assert criterion.coverage()["whole"] == 1
 
 
@@ -250,3 +273,59 @@ def test_values_that_do_not_match_the_names_are_refused(batch):
 
     with pytest.raises(ValueError, match=r"Flat.compute must give.*\(2, 1\)"):
         Flat()(*batch)
+
+
+def test_compute_may_return_a_plain_tensor(batch):
+    class Mean(sl.SegmentationLoss):
+        def compute(self, batch):
+            return batch.logits.square().mean()
+
+    assert Mean()(*batch) == sl.CompositeLoss({"a": Mean()})(*batch) == batch[0].square().mean()
+
+
+class Cooled:
+    def forward(self, logits, labels):
+        return 3 * super().forward(logits / 2, labels)
+
+
+@pytest.mark.parametrize("kind", [sl.BoundaryLoss, sl.MomentPoseLoss])
+def test_a_mixins_forward_is_called_and_gets_the_composites_options(batch, kind):
+    logits, labels = batch[0].requires_grad_(), batch[1]
+    term = type("Term", (Cooled, kind), {})()
+    values = [
+        sl.CompositeLoss({"a": term}, spacing=(2, 5))(logits, labels),
+        3 * kind(spacing=(2, 5))(logits / 2, labels),
+    ]
+    torch.testing.assert_close(*values)
+    torch.testing.assert_close(*(torch.autograd.grad(value, logits) for value in values))
+
+
+@pytest.mark.parametrize("kind", [sl.BoundaryLoss, sl.MomentPoseLoss])
+def test_a_terms_hooks_are_called(batch, kind):
+    term, seen = kind(), []
+    criterion, alone = sl.CompositeLoss({"a": term}), term(*batch)
+    term.register_forward_hook(lambda _, inputs, value: seen.append((inputs, value)))
+    torch.testing.assert_close(criterion(*batch), alone)
+    torch.testing.assert_close(seen, [(batch, alone)])
+    term.register_forward_hook(lambda _, inputs, value: value + 2)
+    torch.testing.assert_close(criterion(*batch), alone + 2)
+
+
+def test_a_base_with_its_own_ignore_index_still_gets_the_spacing_and_the_sigmoid(batch):
+    logits, target = batch[0], torch.stack([batch[1], batch[1].roll(9, 2)], 1).float()
+    options = {"spacing": (3, 3), "sigmoid": True}
+    base = sl.HausdorffLoss(ignore_index=255)
+    criterion = sl.CompositeLoss({"a": sl.BoundaryLoss()}, base=base, **options)
+    criterion(logits, target)
+    torch.testing.assert_close(criterion.terms["base"], sl.HausdorffLoss(**options)(logits, target))
+
+
+def test_repr_shows_the_options_that_were_set(model_2d):
+    assert repr(sl.DiceCrossEntropyLoss()) == "DiceCrossEntropyLoss()"
+    assert repr(sl.AmplifiedMSELoss()) == "AmplifiedMSELoss()"
+    assert repr(sl.HausdorffLoss(alpha=1, sigmoid=True)) == "HausdorffLoss(alpha=1, sigmoid=True)"
+    text = repr(sl.AmplifiedMSELoss([1, 2], peak=2, ignore_index=9))
+    assert text == "AmplifiedMSELoss(weight_map=<tensor of shape (2,)>, peak=2.0, ignore_index=9)"
+    text = repr(sl.ShapeLoss.paper({2: model_2d}, ramp_steps=7))
+    for part in ("2: 2D, 6 modes", "ramp_steps=7", "calibration='learnable'", "'pose': 0.02"):
+        assert part in text

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from phantoms import distances, kidney_masks, with_modes
+from phantoms import distances, kidney_masks
 
 import shapeloss as sl
 
@@ -18,7 +18,7 @@ def step(request, model_3d, device):
     sdm = distances(kidney_masks(3, [102, 103], device)).requires_grad_()
     model = copy.deepcopy(model_3d)
     # Fixed weights, so that a replay can be compared with a later call.
-    criterion = with_modes(model, ramp_steps=0).eval()
+    criterion = sl.ShapeLoss(model, ramp_steps=0).eval()
     prior = sl.ShapePriorLoss(model, ramp_steps=0)
     loss = {
         "one head": lambda: criterion(-sdm, labels),

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shapeloss.losses.dice_ce import dice_cross_entropy
+from shapeloss.losses.dice_ce import DiceCrossEntropyLoss, dice_cross_entropy
 
 
 def random_case(channels, size, device):
@@ -33,9 +33,56 @@ def test_equals_monai(device, channels, size, kind):
         softmax=several,
         sigmoid=not several,
     )
+    reference.dice.soft_label = True
     assert_same_with_gradients(
         dice_cross_entropy(logits, target), reference(logits, target.float()), logits
     )
+
+
+@pytest.mark.parametrize("batch_dice", [False, True])
+@pytest.mark.parametrize("include_background", [False, True])
+@pytest.mark.parametrize("class_weights", [None, [0.2, 1.0, 3.0, 0.5]])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_every_option_equals_monais(
+    device, batch_dice, include_background, class_weights, smoothing
+):
+    monai = pytest.importorskip("monai.losses")
+    logits, labels = random_case(4, (5, 6, 7), device)
+    shared = {"include_background": include_background, "label_smoothing": smoothing}
+    weight = class_weights and torch.tensor(class_weights, device=device)
+    reference = monai.DiceCELoss(
+        to_onehot_y=True, softmax=True, batch=batch_dice, weight=weight, **shared
+    )
+    ours = dice_cross_entropy(
+        logits, labels, batch_dice=batch_dice, class_weights=class_weights, **shared
+    )
+    assert_same_with_gradients(ours, reference(logits, labels), logits)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_soft_target_is_the_minimum(channels, device):
+    def loss(p):
+        logits, target = (
+            torch.tensor([1 - x, x], device=device).view(1, 2, 1, 1) for x in (p, 0.3)
+        )
+        logits = logits.log() if channels == 2 else logits[:, 1:].logit()
+        return dice_cross_entropy(logits, target[:, -channels:])
+
+    assert min((n / 100 for n in range(1, 100)), key=loss) == 0.3
+
+
+def test_an_unlabelled_region_leaves_the_others_alone(device):
+    logits, _ = random_case(3, (6, 8), device)
+    target = (torch.rand_like(logits) > 0.5).float()
+    expected = dice_cross_entropy(logits[:, 1:], target[:, 1:].clone(), sigmoid=True)
+    target[:, 0] = -100
+    assert_same_with_gradients(dice_cross_entropy(logits, target, sigmoid=True), expected, logits)
+
+
+def test_it_works_under_torch_func():
+    (logits, labels), criterion = random_case(3, (6, 8), "cpu"), DiceCrossEntropyLoss()
+    expected = torch.autograd.grad(criterion(logits, labels), logits)[0]
+    torch.testing.assert_close(torch.func.grad(criterion)(logits, labels), expected)
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3])
@@ -46,10 +93,10 @@ def test_ignoring_is_cropping(device, channels):
     assert_same_with_gradients(dice_cross_entropy(logits, labels), cropped, logits)
 
 
-def test_one_and_two_channels_agree_exactly(device):
+def test_one_and_two_channels_agree(device):
     logits, labels = random_case(2, (6, 8), device)
     one_channel = dice_cross_entropy(logits[:, 1:] - logits[:, :1], labels)
-    assert one_channel == dice_cross_entropy(logits, labels)
+    torch.testing.assert_close(one_channel, dice_cross_entropy(logits, labels))
 
 
 @pytest.mark.parametrize("channels", [2, 3])

@@ -243,3 +243,14 @@ def test_a_network_learns_more_from_the_same_clicks():
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         sl.PartialLabelLoss(acorn_model(), **options)
+
+
+@pytest.mark.parametrize("channels", [2, 3])
+def test_one_hot_padding_of_zeros_teaches_nothing(model_2d, channels, device):
+    mask = kidney_masks(2, [100], device, scale=0.8)
+    target = torch.cat([~mask, mask, mask & False][:channels], 1).float()
+    target[..., :4] = 0
+    logits = torch.randn_like(target).requires_grad_()
+    sl.PartialLabelLoss({1: model_2d}, ramp_steps=0)(logits, target).backward()
+    assert not logits.grad[..., :4].any()
+    assert logits.grad[..., 4:].all()

@@ -3,10 +3,11 @@
 import copy
 
 import numpy as np
+import oracles
 import pytest
 import torch
 import torch.nn.functional as F
-from phantoms import SHAPE, SPACING, dice, distances, fit_kidneys, kidney_masks, turn, with_modes
+from phantoms import SHAPE, SPACING, dice, distances, fit_kidneys, kidney_masks, turn
 
 import shapeloss as sl
 from shapeloss.demo.unet import UNet
@@ -62,7 +63,8 @@ def test_the_rows_with_sdm_regression(table, norm, power, model_2d, aligned_mode
 def test_the_rows_with_shape_features(table, calibration, model_2d, aligned_model, case):
     model, (sdm, labels) = model_2d if table == 2 else aligned_model, case
     weights = {"pose": 0.3, "modes": 0.6}
-    criterion = sl.ShapeLoss.paper(model, weights=weights, calibration=calibration, ramp_steps=0)
+    options = {"weights": weights, "calibration": calibration, "ramp_steps": 0, "anchor": 0}
+    criterion = sl.ShapeLoss.paper(model, **options)
     if calibration == "learnable":
         torch.nn.init.normal_(*criterion.parameters())
     else:
@@ -99,9 +101,11 @@ def test_a_perfect_prediction_has_no_pose_or_mode_error(model, dims, heads, devi
 
 
 @each_route
-def test_gradcheck(model, dims, heads):
+def test_gradcheck_where_the_gradient_is_the_derivative(model, dims, heads):
     labels, sdm = kidney_masks(dims, [100]), distances(kidney_masks(dims, [101])).double()
-    criterion = sl.ShapeLoss(copy.deepcopy(model), ramp_steps=0).eval()
+    # With one head, the features' gradient goes straight through a step function.
+    model = copy.deepcopy(model) if heads == 2 else None
+    criterion = sl.ShapeLoss(model, align="own", ramp_steps=0).eval()
     directions = torch.randn(3, *sdm.shape, dtype=torch.float64) + 0.3
 
     def loss(steps):
@@ -185,7 +189,7 @@ def test_each_structure_is_judged_by_its_own_model(model_2d, aligned_model, head
     def output(logits, maps):
         return logits if heads == 1 else sl.TwoHeadedOutput(logits, maps)
 
-    criterion = with_modes({(2, 1): model_2d, 2: aligned_model})
+    criterion = sl.ShapeLoss({(2, 1): model_2d, 2: aligned_model})
     criterion(output(logits, maps), labels)
     assert criterion.coverage()["1+2/whole"] == criterion.coverage()["2/whole"] == 1
     p = logits.softmax(1)
@@ -193,10 +197,10 @@ def test_each_structure_is_judged_by_its_own_model(model_2d, aligned_model, head
         ("1+2/", model_2d, whole, 1 - p[:, :1], maps[:, :1]),
         ("2/", aligned_model, inner, p[:, 2:], maps[:, 1:]),
     ]:
-        alone = with_modes(model)
+        alone = sl.ShapeLoss(model)
         alone(output(probability.logit(), sdm), mask)
         assert alone.terms["mode_0"] > 0
-        for name in alone.names:
+        for name in sl.ShapeFeatureLoss(model).names:
             torch.testing.assert_close(
                 criterion.terms[prefix + name], alone.terms[name], rtol=1e-3, atol=1e-4
             )
@@ -234,6 +238,8 @@ def test_a_short_training_learns(model_2d, heads, make, device):
         ({"weights": {"pose": -1}}, "-1"),
         ({"weights": {"pose": 0}}, "no shape term"),
         ({"norm": "l3"}, "norm"),
+        ({"align": "mean"}, "align"),
+        ({"anchor": -1}, "anchor"),
         ({"calibration": "fixed"}, "calibration must be"),
         ({"ramp_steps": -1}, "ramp_steps"),
         ({"spacing": (1, 1, 1)}, "2 numbers"),
@@ -258,6 +264,8 @@ def test_bad_models_are_named(model_2d, model_3d, aligned_model):
             sl.ShapeLoss(models)
     with pytest.raises(ValueError, match="no pose terms"):
         sl.ShapeLoss(aligned_model, weights={"pose": 1})
+    with pytest.raises(ValueError, match="needs a shape model"):
+        sl.ShapeLoss(weights={"modes": 1})
 
 
 def test_outputs_that_do_not_suit_the_model_are_named(model_2d, model_3d, case):
@@ -267,7 +275,71 @@ def test_outputs_that_do_not_suit_the_model_are_named(model_2d, model_3d, case):
         (sl.ShapeLoss({2: model_2d}), sdm, "labels from 1 to 1"),
         (sl.ShapeLoss(model_2d), sl.TwoHeadedOutput(sdm, sdm[:, 0]), "one channel per"),
         (sl.ShapeLoss(model_2d, weights={"sdm": 1}), sdm, "WithDistanceHead"),
+        (sl.ShapeLoss(model_2d, weights={"voxels": 1, "sdm": 1}), sdm, "WithDistanceHead"),
+        (sl.ShapeLoss(model_2d, weights={"pose": 1, "band": 1}), sdm, "WithDistanceHead"),
+        (sl.ShapeLoss(), sl.TwoHeadedOutput(sdm, sdm), "no group .* would train it"),
         (sl.ShapeLoss(model_2d, base=lambda logits, _: logits), sdm, "scalar"),
     ]:
         with pytest.raises(ValueError, match=message):
             criterion(output, labels)
+
+
+def test_on_plain_logits_the_models_shape_counts(model_2d, case):
+    radii = model_2d.frame.radius * model_2d.summary.scales
+    x = np.linalg.norm(oracles.points(SHAPE[2], SPACING[2]), axis=1).reshape(SHAPE[2])
+    balls = sl.fit_shape_model(
+        [x < r for r in radii], spacing=SPACING[2], pose="moments", modes=6, progress=False
+    )
+    logits, gradients = (-case[0]).requires_grad_(), []
+    for model in (model_2d, balls):
+        criterion = sl.ShapeLoss(model, ramp_steps=0, base=False)
+        gradients.append(torch.autograd.grad(criterion(logits, case[1]), logits)[0])
+    assert (gradients[0] - gradients[1]).norm() > 0.1 * gradients[0].norm()
+
+
+def test_labels_without_a_model_get_the_other_terms(model_2d, device):
+    labels = torch.cat([kidney_masks(2, [100], device), 2 * kidney_masks(2, [101], device)], 3)
+    logits = torch.zeros(1, 3, *labels.shape[2:], device=device).scatter_(1, labels, 20.0)
+    criterion, groups = sl.ShapeLoss({1: model_2d}), []
+    for shift in (0, 4):
+        logits[..., SHAPE[2][1] :] = logits[..., SHAPE[2][1] :].roll(shift, 2)
+        criterion(logits, labels)
+        groups.append(criterion.terms_by_group)
+    assert max(groups[0].values()) < 1e-3 > max(groups[1]["pose"], groups[1]["modes"])
+    assert min(groups[1]["voxels"], groups[1]["moments"]) > 0.01
+
+
+def test_the_anchor_is_a_hinge_on_the_sign_that_the_true_map_does_not_feel(model_2d, case):
+    (sdm, labels), frame = case, model_2d.frame
+    wrong_side = np.where(labels.cpu(), sdm.cpu(), -sdm.cpu())
+    expected = np.maximum(wrong_side + 1, 0).sum() * 5 / frame.truncation / frame.volume
+    values = [features_alone(model_2d, anchor=a)(output_of(sdm, 2), labels) for a in (0, 3)]
+    assert (values[1] - values[0]).item() == pytest.approx(3 * expected, rel=1e-4)
+    criterion = sl.ShapeLoss.paper(model_2d)
+    criterion(output_of(distances(labels), 2), labels)
+    assert criterion.terms["anchor"] == 0
+
+
+@pytest.mark.parametrize("network", ["demo", "basic", "residual"])
+def test_the_papers_second_head_learns_the_organ(model_2d, network, device):
+    nets = pytest.importorskip("monai.networks.nets")
+    labels = kidney_masks(2, range(100, 124), device, shape=(64, 48), scale=0.8)
+    images = labels + 0.5 * torch.randn(labels.shape).to(device)
+    net = {
+        "demo": lambda: UNet(2, widths=(8, 16)),
+        "basic": lambda: nets.BasicUNet(2, 1, 2, (4, 4, 4, 4, 4, 8)),
+        "residual": lambda: nets.UNet(2, 1, 2, (8, 16), (2,), num_res_units=2),
+    }[network]()
+    net, criterion = (
+        sl.WithDistanceHead(net.to(device), model_2d),
+        sl.ShapeLoss.paper(model_2d, ramp_steps=20),
+    )
+    optimizer = torch.optim.Adam([*net.parameters(), *criterion.to(device).parameters()], 0.01)
+    for step in range(80):
+        rows = slice(step % 10 * 2, step % 10 * 2 + 2)
+        optimizer.zero_grad()
+        criterion(net(images[rows]), labels[rows]).backward()
+        optimizer.step()
+    logits, sdm = net(images[20:])
+    first, second = (dice(m, labels[20:]).mean() for m in (logits[:, 1:] > logits[:, :1], sdm < 0))
+    assert second > max(first - 0.05, 0.8)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from phantoms import SHAPE, SPACING, distances, kidney_masks, with_modes
+from phantoms import SHAPE, SPACING, distances, fit_kidneys, kidney_masks
 
 import shapeloss as sl
 
@@ -16,7 +16,7 @@ def judge(request):
     """Runs a fresh criterion on the output of a network that sees `sdm`."""
 
     def run(model, sdm, labels, spacing=None, **options):
-        criterion = with_modes(model, **{"ramp_steps": 0, "calibration": None} | options)
+        criterion = sl.ShapeLoss(model, **{"ramp_steps": 0, "calibration": None} | options)
         sdm = sdm.clone().requires_grad_()
         output = -4 * sdm if request.param == 1 else sl.TwoHeadedOutput(-4 * sdm, sdm)
         value = criterion(output, labels, spacing=spacing)
@@ -100,11 +100,11 @@ def test_only_a_whole_organ_gets_mode_terms_and_none_is_pulled_from_the_truth(
     assert not gradient[labels == IGNORED].any()
 
 
-def test_one_head_takes_the_pose_of_a_cut_organ_from_what_is_in_view(model_2d, device):
+def test_the_moments_take_the_pose_of_a_cut_organ_from_what_is_in_view(model_2d, device):
     truth, shifted = (
         seen_as("cut", kidney_masks(2, [100], device, translation=(0, shift))) for shift in (0, 5)
     )
-    criterion = sl.ShapeLoss(model_2d)
+    criterion = sl.CompositeLoss({"moments": sl.MomentPoseLoss(model_2d)})
     criterion(40.0 * shifted - 20, truth)
     shift = criterion.terms["translation_1"].item() * model_2d.frame.radius
     assert shift == pytest.approx(5, abs=0.3)
@@ -180,7 +180,7 @@ def test_distances_are_taken_from_the_labels_as_augmented(model_2d, device):
 def test_every_layout_of_the_target_agrees(model_3d, judge, device):
     sdm, mask = distances(kidney_masks(3, [101], device)), kidney_masks(3, [100], device)
     expected = judge(model_3d, sdm, mask)[1]
-    for labels in (mask[:, 0].long(), mask.to(torch.int16), mask.float(), 0.988 * mask[:, 0]):
+    for labels in (mask[:, 0].long(), mask.to(torch.int16), mask.float(), mask[:, 0].float()):
         torch.testing.assert_close(judge(model_3d, sdm, labels)[1], expected)
 
 
@@ -191,3 +191,66 @@ def test_nothing_to_learn_from_costs_zero_in_the_graph(model_2d, judge, samples,
     _, value, gradient = judge(model_2d, sdm, labels, calibration="running")
     assert value == 0
     assert not gradient.any()
+
+
+def test_a_smoothed_target_of_a_small_organ_is_whole(model_2d, device):
+    mask = kidney_masks(2, [100], device, shape=(190, 160))
+    assert mask.float().mean() < 0.03
+    target = 0.95 * torch.cat([~mask, mask], 1) + 0.025
+    criterion = sl.ShapeLoss(model_2d)
+    criterion(target.log(), target)
+    assert criterion.coverage()["whole"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_coverage_counts_under_autocast_and_without_the_features(model_3d, dtype, device):
+    criterion, labels = (
+        sl.ShapeLoss(model_3d, weights={"voxels": 1}),
+        kidney_masks(3, [100], device),
+    )
+    with torch.autocast(device.type, dtype):
+        criterion(labels.to(dtype), labels)
+    assert criterion.coverage()["whole"] == 1
+
+
+@pytest.mark.parametrize("zoom", [1, 3])
+@pytest.mark.parametrize("pose", ["stn", "none"])
+def test_the_box_around_an_organ_gives_what_the_whole_image_gives(
+    model, dims, zoom, pose, judge, monkeypatch
+):
+    model = model if pose == "stn" else fit_kidneys(dims, 8, pose="none", modes=3, cells=3000)
+    grid = {
+        "shape": [{2: 150, 3: 44}[dims] * zoom] * dims,
+        "spacing": np.divide(SPACING[dims], zoom),
+    }
+    labels, other = (kidney_masks(dims, [n], max_angle=9, max_shift=4, **grid) for n in (100, 101))
+    sdm, results = distances(other, spacing=grid["spacing"]), []
+    for side in ({2: 128, 3: 40}, {2: 999, 3: 999}):
+        monkeypatch.setattr("shapeloss.losses._views._SIDE", side)
+        results.append(feature_terms(judge(model, sdm, labels, grid["spacing"])[0], model))
+    assert results[1].max() > 0.3
+    torch.testing.assert_close(*results, atol=0.01 if zoom == 1 else 0.2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        sl.ShapeLoss,
+        sl.MomentPoseLoss,
+        sl.SurfaceCrossEntropyLoss,
+        sl.BoundaryLoss,
+        sl.HausdorffLoss,
+        sl.AmplifiedMSELoss,
+    ],
+)
+def test_an_unlabelled_region_is_ignored_and_the_others_are_not(model_2d, kind, device):
+    masks = kidney_masks(2, [100, 101], device).transpose(0, 1).float()
+    logits = -0.3 * distances(kidney_masks(2, [102, 103], device)).transpose(0, 1)
+    models = [{1: model_2d, 2: model_2d}] * (kind is sl.ShapeLoss)
+    criterion = kind(*models, sigmoid=True)
+    masks[:, 0] = IGNORED
+    (gradient,) = torch.autograd.grad(criterion(logits.requires_grad_(), masks), logits)
+    assert not gradient[:, 0].any()
+    assert gradient[:, 1].count_nonzero() > 0.9 * gradient[:, 1].numel()
+    if models:
+        assert criterion.coverage()["2/whole"] == criterion.coverage()["1/absent"] == 1

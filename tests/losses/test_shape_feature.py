@@ -146,11 +146,39 @@ def test_bad_arguments_are_named(model_2d, device):
     with pytest.raises(ValueError, match="one shape"):
         sl.ShapeFeatureLoss(model_2d)(sdm.repeat(2, 1, 1, 1), target)
     with pytest.raises(ValueError, match="target_sdm must have the shape"):
-        sl.ShapeFeatureLoss(model_2d)(sdm, target[:, 0])
+        sl.ShapeFeatureLoss(model_2d).terms(sdm, target[:, 0])
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
-def test_a_mask_in_place_of_the_target_map_is_refused(model_2d, dtype):
-    sdm, target = pair(2, "cpu")
-    with pytest.raises(ValueError, match="signed_distance"):
-        sl.ShapeFeatureLoss(model_2d)(sdm, (target < 0).to(dtype))
+def test_a_mask_or_a_map_that_is_positive_inside_is_refused(model, dims):
+    sdm, target = pair(dims, "cpu")
+    with pytest.raises(ValueError, match=r"signed_distance.*as integers"):
+        sl.ShapeFeatureLoss(model)(sdm, (target < 0).float())
+    with pytest.raises(ValueError, match="negative inside"):
+        sl.ShapeFeatureLoss(model)(-sdm, -target)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_logits_get_the_features_of_their_soft_signed_distance(model, dims, channels, device):
+    sdm, target = pair(dims, device, translation=[9, -5, 4][:dims], coefficients=[1, -1, 0, 0])
+    odds, criterion = (-0.5 * sdm).requires_grad_(), sl.ShapeFeatureLoss(model)
+    logits = torch.cat([-odds / 2, odds / 2], 1) if channels == 2 else odds
+    soft = sl.soft_signed_distance(odds.sigmoid(), spacing=SPACING[dims], truncate=model.reach)
+    values = [
+        criterion(logits, (target < 0).long()),
+        criterion(sl.TwoHeadedOutput(logits, soft), (target < 0).float()),
+        criterion(soft, target.clamp(-model.reach, model.reach)),
+    ]
+    gradients = [torch.autograd.grad(value, odds, retain_graph=True)[0] for value in values]
+    for value, gradient in zip(values[1:], gradients[1:], strict=True):
+        torch.testing.assert_close(value, values[0], rtol=1e-4, atol=0)
+        assert (gradient - gradients[0]).norm() < 1e-2 * gradient.norm()
+
+
+def test_the_targets_pose_may_align_both_maps(model, dims, device):
+    sdm, target = pair(dims, device, translation=[3, -2, 2][:dims], scale=1.05)
+    terms = sl.ShapeFeatureLoss(model, align="target").terms(sdm, target)[0].cpu()
+    pose, bound = model.encode(target).pose, model.frame.truncation
+    views = [(model.standardize(m, pose) / pose.scale).clamp(-bound, bound) for m in (sdm, target)]
+    modes = (views[0] - views[1]).flatten().cpu() @ model.basis.modes.flatten(1).T
+    np.testing.assert_allclose(terms[-6:], (modes / model.basis.deviations).abs(), atol=0.03)
+    np.testing.assert_allclose(terms[:-6], literal_terms(model, sdm, target)[:-6], atol=0.01)

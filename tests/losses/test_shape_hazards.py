@@ -6,25 +6,31 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from phantoms import SPACING, distances, kidney_masks, with_modes
+from phantoms import SPACING, distances, kidney_masks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shapeloss as sl
 
 
+def round_to_tf32(x):
+    return ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+
 class RoundToTF32(TorchDispatchMode):
-    """Keeps ten bits of the inputs of every matmul, as a GPU may."""
+    """Keeps ten bits of the inputs of every matmul and convolution, as a GPU may."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket.__name__ in ("mm", "bmm", "mv", "dot"):
-            args = [((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32) for x in args]
+            args = [round_to_tf32(x) for x in args]
+        elif func.overloadpacket.__name__ == "convolution":
+            args = [round_to_tf32(args[0]), round_to_tf32(args[1]), *args[2:]]
         return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_an_odd_sample_neither_stops_nor_poisons_a_training(model_2d, compiled):
     torch.compiler.reset()
-    criterion, labels = with_modes(model_2d), kidney_masks(2, [100])
+    criterion, labels = sl.ShapeLoss(model_2d), kidney_masks(2, [100])
     call = torch.compile(criterion, fullgraph=True, backend="eager") if compiled else criterion
     for seed, factor in enumerate((0.12, 1, 1, 9, 0.12), 101):
         logits = -distances(kidney_masks(2, [seed]))
@@ -35,7 +41,7 @@ def test_an_odd_sample_neither_stops_nor_poisons_a_training(model_2d, compiled):
 
 
 def test_organs_that_are_always_tiny_point_to_the_units(model_2d):
-    criterion, labels = with_modes(model_2d), kidney_masks(2, range(100, 112))
+    criterion, labels = sl.ShapeLoss(model_2d), kidney_masks(2, range(100, 112))
     centimetres = 0.1 * np.array(SPACING[2])
     criterion(labels.float(), labels, spacing=centimetres)
     with pytest.raises(ValueError, match="units"):
@@ -67,14 +73,52 @@ def test_the_published_form_needs_its_head_only_in_training(model_2d):
 
 
 @pytest.mark.parametrize("cut", [True, False])
-def test_the_published_form_says_when_it_never_sees_a_whole_organ(model_2d, cut, monkeypatch):
-    monkeypatch.setattr("shapeloss.losses.shape._PATIENCE", 3)
-    criterion = sl.ShapeLoss.paper(model_2d)
+@pytest.mark.parametrize("kind", ["paper", "default", "alone", "nested"])
+def test_features_that_seldom_act_warn_once(model_2d, kind, cut, monkeypatch):
+    monkeypatch.setattr("shapeloss.losses._term._PATIENCE", 4)
+    monkeypatch.setattr("shapeloss.losses._term._MOMENTUM", 0.5)
+    criterion = {"paper": sl.ShapeLoss.paper, "default": sl.ShapeLoss}.get(
+        kind, sl.ShapeFeatureLoss
+    )(model_2d)
+    if kind == "nested":
+        criterion = sl.CompositeLoss({"inner": sl.CompositeLoss({"features": criterion})})
     labels = kidney_masks(2, [100])[:, :, 33 * cut :]
     with warnings.catch_warnings(record=True, action="always") as caught:
-        for _ in range(4):
+        for _ in range(6):
             criterion(sl.TwoHeadedOutput(labels.float(), distances(labels)), labels)
-    assert ["whole organ" in str(warning.message) for warning in caught] == [True] * cut
+        criterion.check()
+    assert ["coverage()" in str(warning.message) for warning in caught] == [True] * cut
+    assert criterion.coverage()["cut"] == cut
+
+
+def test_any_term_that_seldom_acts_is_named_at_the_hundredth_call():
+    class Picky(sl.SegmentationLoss):
+        def compute(self, batch):
+            return sl.Measured(
+                batch.mean(batch.logits), batch.inside(batch.classes).flatten(2).all(2)
+            )
+
+    criterion = sl.CompositeLoss({"picky": Picky()})
+    batch = torch.ones(1, 1, 2, 2), torch.eye(2)[None]
+    with warnings.catch_warnings(action="error"):
+        for _ in range(99):
+            criterion(*batch)
+    with pytest.warns(UserWarning, match="Picky has used almost no sample"):
+        criterion(*batch)
+
+
+@pytest.mark.parametrize("preset", [sl.ShapeLoss, sl.ShapeLoss.paper])
+def test_tf32_changes_the_gradient_of_two_heads_by_under_one_per_cent(model, dims, preset):
+    labels, sdm = kidney_masks(dims, [100, 102]), distances(kidney_masks(dims, [101, 103]))
+
+    def gradient():
+        criterion = preset(model, base=False, ramp_steps=0, anchor=0)
+        value = criterion(sl.TwoHeadedOutput(-sdm.detach(), sdm.requires_grad_()), labels)
+        return torch.autograd.grad(value, sdm)[0]
+
+    exact = gradient()
+    with RoundToTF32():
+        assert 0 < (gradient() - exact).norm() < 0.01 * exact.norm()
 
 
 def test_tf32_changes_little_for_an_organ_far_from_the_centre(model_2d):
@@ -84,7 +128,7 @@ def test_tf32_changes_little_for_an_organ_far_from_the_centre(model_2d):
     logits = (40.0 * other - 20).lerp(-distances(other, spacing=None).clamp(-20, 20), 0.9)
 
     def step():
-        criterion = sl.ShapeLoss(model_2d, spacing=(1, 1), base=False, weights={"pose": 1})
+        criterion = sl.ShapeLoss(model_2d, spacing=(1, 1), base=False, weights={"moments": 1})
         value = criterion(logits.requires_grad_(), labels)
         return criterion.terms, torch.autograd.grad(value, logits)[0]
 
@@ -97,7 +141,7 @@ def test_tf32_changes_little_for_an_organ_far_from_the_centre(model_2d):
 
 def test_casting_the_buffers_as_fsdp_does_changes_nothing(model_2d):
     labels, sdm = kidney_masks(2, [100]), distances(kidney_masks(2, [101]))
-    plain, cast = with_modes(model_2d), with_modes(model_2d)
+    plain, cast = sl.ShapeLoss(model_2d), sl.ShapeLoss(model_2d)
     for buffer in cast.buffers():
         buffer.data = buffer.bfloat16()
     for step in range(3):
@@ -108,7 +152,7 @@ def test_casting_the_buffers_as_fsdp_does_changes_nothing(model_2d):
 
 def test_the_callers_model_stays_where_and_as_it_is(model_2d):
     model = copy.deepcopy(model_2d)
-    criterion = with_modes(model).double()
+    criterion = sl.ShapeLoss(model).double()
     maps = torch.empty(1, 1, 66, 56, device="meta")
     assert criterion(sl.TwoHeadedOutput(maps, maps), maps > 0).is_meta
     torch.testing.assert_close(model.state_dict(), model_2d.state_dict(), rtol=0, atol=0)

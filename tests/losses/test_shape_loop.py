@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from phantoms import distances, kidney_masks, with_modes
+from phantoms import distances, kidney_masks
 
 import shapeloss as sl
 
@@ -28,7 +28,7 @@ def test_the_shape_terms_fade_in_over_the_ramp(model_2d, batches):
 
 
 def test_the_weights_adapt_with_no_optimiser(model_2d, batches):
-    criterion = with_modes(model_2d)
+    criterion = sl.ShapeLoss(model_2d)
     criterion(*batches[0])
     assert not list(criterion.parameters())
     for name in sl.ShapeFeatureLoss(model_2d).names:

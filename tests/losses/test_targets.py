@@ -28,10 +28,16 @@ def test_narrow_labels_do_not_wrap_around(device):
     assert not target.truth(((300,),)).any()
 
 
-def test_floats_shaped_like_one_channel_are_probabilities_and_others_labels(device):
+def test_floats_for_one_channel_are_probabilities_with_or_without_its_axis(device):
     soft = torch.tensor([[0.25, 0.75]], device=device)
-    assert read(soft[None], 1).target.values.flatten().tolist() == [0.25, 0.75]
-    assert read(soft, 1).target.values.flatten().tolist() == [0, 1]
+    for target in (soft, soft[None]):
+        assert read(target, 1).truth(((1,),)).flatten().tolist() == [0.25, 0.75]
+
+
+@pytest.mark.parametrize("mixed", [0.6, 1.4, 1.8])
+def test_a_fraction_between_two_labels_is_refused(mixed):
+    with pytest.raises(ValueError, match=f"{mixed}, which is no label.*MixUp"):
+        read(torch.tensor([[0, mixed, 2]]), 3)
 
 
 def test_soft_memberships_add_up(device):

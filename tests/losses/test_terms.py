@@ -4,11 +4,11 @@ import numpy as np
 import oracles
 import pytest
 import torch
-from phantoms import SHAPE, SPACING, distances, fit_kidneys, kidney_masks, with_modes
+from phantoms import SHAPE, SPACING, distances, kidney_masks
 from scipy import ndimage, special
 
 import shapeloss as sl
-from shapeloss.losses.softmax_odds import one_against_rest
+from shapeloss._utils.logits import one_against_rest
 
 IGNORED = -100
 
@@ -72,11 +72,45 @@ def test_hausdorff(case, options):
 
 @pytest.mark.parametrize("options", [{}, {"reach": 3}])
 def test_surface_cross_entropy_without_a_model(case, options):
-    def oracle(p, y, valid, spacing):
-        reach = options.get("reach", 10)
-        return oracles.surface_cross_entropy(p, y, valid, spacing, reach) / valid.sum()
+    reach, values = options.get("reach", 10), []
+    for ps, ys, valid, spacing in zip(case.p, case.y, case.valid, case.spacing, strict=True):
+        for group in np.arange(len(ps))[:, None] if case.sigmoid else [slice(None)]:
+            total = oracles.surface_cross_entropy(ps[group], ys[group], valid, spacing, reach)
+            values.append(total / valid.sum())
+    found = case.value(sl.SurfaceCrossEntropyLoss, **options)
+    assert found == pytest.approx(np.mean(values), rel=1e-4)
 
-    assert case.value(sl.SurfaceCrossEntropyLoss, **options) == case.expect(oracle)
+
+def test_the_function_gives_the_surface_cross_entropy_of_regions(device):
+    case = Case(2, "regions", False, device)
+    sdm = sl.signed_distance(case.target, spacing=case.spacing, truncate=10)
+    sums = sl.functional.surface_cross_entropy(case.logits, case.target, sdm, 10)
+    assert sums.mean().item() / 130 == pytest.approx(case.value(sl.SurfaceCrossEntropyLoss))
+
+
+def test_moments_without_a_model(case):
+    dims, rows = len(case.spacing[0]), []
+    for ps, ys, valid, spacing in zip(case.p, case.y, case.valid, case.spacing, strict=True):
+        values = []
+        for p, y in zip(ps, ys, strict=True):
+            if y.sum() >= 4**dims:
+                radius = np.sqrt(np.trace(oracles.moments(y, spacing)[2]) * (dims + 2) / dims)
+                moved = np.abs(oracles.moment_pose(p * valid, y, spacing, radius))
+                values.append([moved[:dims].mean(), moved[dims:-1].mean(), moved[-1]])
+        rows += [np.mean(values)] if values else []
+    assert case.value(sl.MomentPoseLoss) == pytest.approx(np.mean(rows), rel=2e-3)
+
+
+def test_the_unlabelled_slices_are_no_surface_for_the_boundary_loss(device):
+    dense = torch.zeros(1, 1, 24, 24, 24, dtype=torch.long, device=device)
+    dense[..., 4:20, 4:20] = 1
+    sparse = torch.full_like(dense, -100)
+    sparse[:, :, ::4] = dense[:, :, ::4]
+    logits = torch.zeros(dense.shape, device=device, requires_grad=True)
+    gradients = [
+        torch.autograd.grad(sl.BoundaryLoss()(logits, y), logits)[0] for y in (dense, sparse)
+    ]
+    torch.testing.assert_close(4 * gradients[0][:, :, ::4], gradients[1][:, :, ::4])
 
 
 @pytest.mark.parametrize(("band", "norm"), [(False, "l1"), (True, "l1"), (True, "l2")])
@@ -95,7 +129,9 @@ def test_one_map_without_a_model_is_of_the_whole_foreground(device):
     assert case.value(sl.SDMRegressionLoss, sl.TwoHeadedOutput(case.logits, -whole)) > 0.1
 
 
-@pytest.mark.parametrize("term", [sl.BoundaryLoss, sl.HausdorffLoss, sl.SurfaceCrossEntropyLoss])
+@pytest.mark.parametrize(
+    "term", [sl.BoundaryLoss, sl.HausdorffLoss, sl.SurfaceCrossEntropyLoss, sl.MomentPoseLoss]
+)
 @pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
 def test_derivatives(term, kind, check):
     case = Case(2, kind, True, "cpu")
@@ -123,7 +159,10 @@ def test_odds_against_the_rest_are_exact_however_sure_the_network_is(scale):
     logits = (scale * torch.randn(2, 5, 40)).requires_grad_()
     wide = logits.double()
     others = [torch.cat([wide[:, :k], wide[:, k + 1 :]], 1).logsumexp(1) for k in range(1, 5)]
-    expected, found = (wide[:, 1:] - torch.stack(others, 1)).float(), one_against_rest(logits)
+    expected, found = (
+        (wide[:, 1:] - torch.stack(others, 1)).float(),
+        one_against_rest(logits)[:, 1:],
+    )
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
     direction = torch.randn_like(found)
     gradients = [torch.autograd.grad(odds, logits, direction)[0] for odds in (found, expected)]
@@ -147,7 +186,7 @@ def values_of(term, output, labels):
 
 def test_a_model_sets_the_scale_of_the_voxelwise_terms(model, dims, organ):
     (logits, labels, p, y), spacing, frame = organ, SPACING[dims], model.frame
-    total = oracles.surface_cross_entropy(p, y, y | True, spacing, model.reach)
+    total = oracles.surface_cross_entropy(p[None], y[None], y | True, spacing, model.reach)
     volume = {2: np.pi * frame.radius**2, 3: 4 / 3 * np.pi * frame.radius**3}[dims]
     found = values_of(sl.SurfaceCrossEntropyLoss(model), logits, labels)
     np.testing.assert_allclose(found, total * np.prod(spacing) / volume, rtol=1e-4)
@@ -165,40 +204,11 @@ def test_moment_pose(model, dims, organ, norm, power):
     expected = np.abs(oracles.moment_pose(p, y, SPACING[dims], model.frame.radius)) ** power
     found = values_of(sl.MomentPoseLoss(model, norm=norm), logits, labels)
     np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-5)
-
-
-def pose_of(model, masks):
-    """By `encode`, which for a model without an STN starts from nearly the same moments."""
-    return [part[0].cpu().numpy() for part in model.encode(distances(masks)).pose]
-
-
-@pytest.mark.parametrize("pose", ["moments", "none"])
-def test_linear_modes(dims, organ, pose):
-    model, (logits, labels, p, y) = fit_kidneys(dims, 8, pose=pose, modes=4, cells=3000), organ
-    rotation, translation, scale = pose_of(model, labels)
-    if pose == "moments":  # encode settles only the flip, and any multiple of 15° about an axis
-        volume, translation, covariance = oracles.moments(y, SPACING[dims])
-        axes, scale = np.linalg.eigh(covariance)[1], (volume / model.frame.volume) ** (1 / dims)
-        sines, relative = np.sin(np.radians(np.arange(-90, 91, 15))), axes.T @ rotation
-        rotation = axes @ sines[np.abs(relative[..., None] - sines).argmin(2)]
-    expected = oracles.linear_modes(
-        (p - y)[None], SPACING[dims], model, (rotation, translation, scale)
+    spacing = logits.new_tensor([SPACING[dims]])
+    moved = sl.functional.moment_pose_difference(
+        logits.sigmoid(), labels.float(), spacing, model.frame.radius
     )
-    found = values_of(sl.LinearModeLoss(model), logits, labels)
-    np.testing.assert_allclose(found, np.abs(expected), atol=0.005 * np.abs(expected).max())
-
-
-def test_linear_modes_are_the_first_order_of_the_true_coefficients(device):
-    upright = {"max_angle": 0, "max_shift": 0, "shape": (130, 110), "spacing": (1, 1)}
-    masks = kidney_masks(2, range(30), **upright)
-    model = sl.fit_shape_model(masks, pose="none", modes=3, progress=False)
-    truth = sl.signed_distance(masks[:8].to(device))
-    moved = truth.roll((1, 1), (2, 3)) - 0.5
-    change = model.encode(moved).coefficients - model.encode(truth).coefficients
-    expected = (change / model.basis.deviations.to(device)).abs().cpu().numpy()
-    pairs = zip(moved.split(1), truth.split(1), strict=True)
-    found = [values_of(sl.LinearModeLoss(model), -4 * sdm, true < 0) for sdm, true in pairs]
-    assert np.linalg.norm(found - expected) < 0.35 * np.linalg.norm(expected)
+    np.testing.assert_allclose(moved[0].abs().cpu() ** power, expected, rtol=2e-3, atol=1e-5)
 
 
 def halves(seeds, device="cpu", **options):
@@ -218,28 +228,32 @@ def joint_model():
 def test_a_joint_model_has_one_pose_and_modes_over_its_structures(joint_model, flip, device):
     labels, other = (halves([seed], device).flip(flip) for seed in (100, 101))
     logits = torch.zeros(1, 3, *SHAPE[2], device=device).scatter_(1, other, 7.0)
-    p, y = logits.softmax(1)[0, 1:].cpu().numpy(), (labels[0] == labels.new([1, 2]).view(2, 1, 1))
-    pose, y = pose_of(joint_model, y[None]), y.cpu().numpy()
-    criterion = with_modes(joint_model)
+    p, y = logits.softmax(1)[0, 1:].cpu().numpy(), labels[0, 0].cpu().numpy() > 0
+    moved = oracles.moment_pose(p.sum(0), y, SPACING[2], joint_model.frame.radius)
+    found = values_of(sl.MomentPoseLoss(joint_model), logits, labels)
+    np.testing.assert_allclose(found, np.abs(moved), atol=1e-4)
+
+    criterion = sl.ShapeLoss(joint_model, align="own")
     criterion(logits, labels)
-    assert criterion.coverage()["whole"] == 1
+    codes = [joint_model.encode(distances(torch.cat([x == 1, x == 2], 1))) for x in (other, labels)]
+    modes = (codes[0].coefficients - codes[1].coefficients)[0].cpu() / joint_model.basis.deviations
+    found = [criterion.terms[f"mode_{n}"].item() for n in range(4)]
+    np.testing.assert_allclose(found, modes.abs(), atol=0.05)
 
-    def found(*names):
-        return [criterion.terms[name].item() for name in names]
 
-    moved = oracles.moment_pose(p.sum(0), y.any(0), SPACING[2], joint_model.frame.radius)
-    names = ("translation_0", "translation_1", "rotation", "scale")
-    np.testing.assert_allclose(found(*names), np.abs(moved), atol=1e-4)
-    modes = np.abs(oracles.linear_modes(p - y, SPACING[2], joint_model, pose))
-    np.testing.assert_allclose(
-        found(*(f"mode_{n}" for n in range(4))), modes, atol=0.06 * modes.max()
+def test_joint_and_single_models_mix(joint_model, model_2d, device):
+    labels, other = (
+        torch.cat([halves([n], device), 3 * kidney_masks(2, [n], device)], 3) for n in (100, 101)
     )
-    voxels = [
-        oracles.surface_cross_entropy(*pair, y[0] | True, SPACING[2], joint_model.reach)
-        for pair in zip(p, y, strict=True)
-    ]
-    voxels = np.multiply(voxels, np.prod(SPACING[2]) / joint_model.frame.volume)
-    np.testing.assert_allclose(found("1/voxels", "2/voxels"), voxels, rtol=1e-3)
+    logits = torch.zeros(1, 4, *labels.shape[2:], device=device).scatter_(1, other, 7.0)
+    models = {(1, 2): joint_model, 3: model_2d}
+    together = sl.ShapeLoss(models)
+    together(logits, labels)
+    for key, model in models.items():
+        alone = sl.ShapeLoss({key: model})
+        alone(logits, labels)
+        for name in sl.ShapeFeatureLoss({key: model}).names:
+            torch.testing.assert_close(together.terms[name], alone.terms[name], atol=2e-3, rtol=0)
 
 
 def test_a_joint_model_sees_an_inner_boundary_move_with_two_heads(joint_model, device):
@@ -265,7 +279,7 @@ def test_each_of_two_kidneys_is_judged_as_if_alone(model, dims, heads, device):
     sdm = distances(kidney_masks(dims, [101, 103], device)).clamp(max=model.reach)
     results = []
     for arrange in (lambda x: x, lambda x: torch.cat([x[:1], x[1:]], 3)):
-        criterion, maps = with_modes(model), arrange(sdm)
+        criterion, maps = sl.ShapeLoss(model), arrange(sdm)
         criterion(-4 * maps if heads == 1 else sl.TwoHeadedOutput(-maps, maps), arrange(labels))
         assert criterion.coverage()["whole"] == 1
         results.append([criterion.terms[n].item() for n in sl.ShapeFeatureLoss(model).names])
@@ -282,7 +296,7 @@ def test_an_empty_volume_of_one_slice_costs_what_the_slice_does(loss, device):
 def test_a_model_of_a_pair_as_one_shape_stays_whole_at_any_zoom(device):
     pairs = torch.cat([kidney_masks(2, range(8), max_angle=5, max_shift=2)] * 2, 3)
     options = {"instances": 1, "pose": "moments", "modes": 2, "cells": 900, "progress": False}
-    criterion = with_modes(sl.fit_shape_model(pairs, spacing=SPACING[2], **options))
+    criterion = sl.ShapeLoss(sl.fit_shape_model(pairs, spacing=SPACING[2], **options))
     criterion(pairs.float().to(device), pairs.to(device), spacing=np.multiply(SPACING[2], 1.4))
     assert criterion.coverage()["whole"] == 1
 

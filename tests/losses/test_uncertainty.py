@@ -21,7 +21,7 @@ def terms(device):
 
 def train(weighting, terms, steps, optimizer=None):
     """Step a learnable weighting, by default under Adam, or merely call a running one."""
-    if optimizer is None and weighting.nudge is not None:
+    if optimizer is None and weighting.mode == "learnable":
         optimizer = torch.optim.Adam(weighting.parameters(), lr=0.1)
     for _ in range(steps):
         total = weighting(terms)
@@ -86,13 +86,72 @@ def test_a_term_at_zero_for_3000_steps_keeps_finite_weights(make, device):
     assert weighting(terms).isfinite()
 
 
-@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW])
-def test_weight_decay_does_not_move_the_weights(kind, terms):
-    plain, decayed = UncertaintyWeighting(3), UncertaintyWeighting(3)
-    train(plain, terms, 30, kind(plain.parameters(), lr=0.1, weight_decay=0))
-    train(decayed, terms, 30, kind(decayed.parameters(), lr=0.1, weight_decay=0.5))
-    assert plain.weights[0] > 10
-    torch.testing.assert_close(decayed.weights, plain.weights)
+def lbfgs(module, loss):
+    optimizer = torch.optim.LBFGS(module.parameters(), line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        value = loss()
+        value.backward()
+        return value
+
+    optimizer.step(closure)
+    return module
+
+
+def sharpness_aware(module, loss):
+    (parameter,), optimizer = module.parameters(), torch.optim.SGD(module.parameters(), 0.2)
+    for _ in range(20):
+        ascent = 0.05 * torch.autograd.grad(loss(), parameter)[0].sign()
+        parameter.data += ascent
+        (parameter.grad,) = torch.autograd.grad(loss(), parameter)
+        parameter.data -= ascent
+        optimizer.step()
+    return module
+
+
+def averaged_with_decay(module, loss):
+    average = torch.optim.swa_utils.AveragedModel(module)
+    optimizer = torch.optim.AdamW(module.parameters(), 0.1, weight_decay=0.1)
+    for _ in range(20):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+        average.update_parameters(module)
+    return average.module
+
+
+@pytest.mark.parametrize("fit", [lbfgs, sharpness_aware, averaged_with_decay])
+def test_the_variances_move_as_a_plain_parameter_would(fit, terms):
+    ours = UncertaintyWeighting(3, floor=1e-9).to(terms.device)
+    plain = torch.nn.ParameterList([torch.zeros_like(terms)])
+    expected = fit(plain, lambda: (terms / plain[0].exp() + plain[0]).sum())[0].detach()
+    assert expected.abs().min() > 0.3
+    torch.testing.assert_close(
+        fit(ours, lambda: ours(terms)).weights, (-expected).exp(), rtol=2e-3, atol=0
+    )
+
+
+@each_mode
+def test_named_terms_go_by_their_names(mode, terms):
+    named = train(
+        UncertaintyWeighting(["a", "b", "c"], mode=mode),
+        {"c": terms[2], "a": terms[0], "b": terms[1]},
+        5,
+    )
+    counted = train(UncertaintyWeighting(3, mode=mode), terms, 5)
+    torch.testing.assert_close(named.weights, counted.weights)
+    for weighting in (named, counted):
+        with pytest.raises(ValueError, match=r"UncertaintyWeighting\(\['a', 'x'\]\)"):
+            weighting({"a": terms[0], "x": terms[1]})
+    with pytest.raises(RuntimeError, match="Build the loss as it was"):
+        UncertaintyWeighting(["c", "b", "a"], mode=mode).load_state_dict(named.state_dict())
+
+
+def test_each_entry_of_a_list_is_one_term(device):
+    weighting = UncertaintyWeighting(2, mode="running")
+    weighting([torch.tensor([1.0, 3.0], device=device), torch.tensor([10.0, 30.0], device=device)])
+    np.testing.assert_allclose(1 / weighting.weights.cpu(), [2, 20], rtol=1e-3)
 
 
 def test_left_out_of_the_optimiser_it_says_so(terms):
@@ -135,7 +194,7 @@ def test_an_unused_term_drops_out_with_its_logarithm(mode, terms):
     torch.testing.assert_close(weighting(batch, used), expected)
     total = weighting.train()(batch, used)
     if mode == "learnable":
-        assert torch.autograd.grad(total, weighting.nudge)[0][2] == 0
+        assert torch.autograd.grad(total, weighting.log_variances)[0][2] == 0
     torch.testing.assert_close(weighting.weights[2], before[2])
 
 

@@ -43,10 +43,41 @@ def test_odd_sizes_one_hot_targets_and_ignored_labels_shrink_intact(device):
     criterion = sl.DeepSupervision(sl.DiceCrossEntropyLoss(ignore_index=255))
     one_hot = torch.cat([1 - labels, labels], 1).float()
     torch.testing.assert_close(criterion(outputs, one_hot), criterion(outputs, labels))
-    labels = labels.to(torch.uint8)
-    labels[..., :4, :] = 255
     targets = [F.interpolate(labels.float(), o.shape[2:], mode="nearest-exact") for o in outputs]
     torch.testing.assert_close(criterion(outputs, labels), criterion(outputs, targets))
+    labels = labels.to(torch.uint8)
+    labels[..., :7, :] = 255
+    criterion([output.requires_grad_() for output in outputs], labels).backward()
+    assert [int(output.grad[0, 0, :, 0].count_nonzero()) for output in outputs] == [4, 3, 2]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_a_coarse_voxel_is_ignored_only_if_all_its_voxels_are(dims, seed, one_hot, device):
+    torch.manual_seed(seed)
+    labels = torch.randint(3, (2, 1, *(16, 8, 24)[:dims]))
+    labels[torch.rand(labels.shape) > 0.02] = -100
+    target, seen = labels, []
+    if one_hot:
+        target = torch.cat([labels == n for n in range(3)], 1).float()
+        target[:, :1][labels < 0] = -100
+
+    def spy(logits, target):
+        seen.append(
+            target.argmax(1, keepdim=True).masked_fill(target[:, :1] < 0, -100)
+            if one_hot
+            else target
+        )
+        return logits.sum()
+
+    sl.DeepSupervision(spy, spatial_dims=dims)(
+        pyramid(labels.to(device), 4, 3)[0], target.to(device)
+    )
+    pool = F.max_pool2d if dims == 2 else F.max_pool3d
+    for depth, coarse in enumerate(seen):
+        holds = pool(torch.cat([labels == n for n in range(3)], 1).float(), 2**depth)
+        assert torch.equal(coarse.cpu() >= 0, holds.any(1, keepdim=True))
+        assert holds.gather(1, coarse.cpu().clamp(min=0))[coarse.cpu() >= 0].all()
 
 
 @pytest.mark.parametrize("channel_axis", [True, False])

@@ -24,6 +24,8 @@ class Problem(IntEnum):
     NEGATIVE_TERM = 7
     MASK_AS_SDM = 8
     OVERLAP = 9
+    FRACTION = 10
+    INVERTED_SDM = 11
 
 
 _MESSAGES = {
@@ -33,7 +35,16 @@ _MESSAGES = {
     ),
     Problem.PROBABILITY: (
         "A target shaped like the logits holds probabilities in [0, 1], but this one holds "
-        "{value:g}. Rescale it, or pass ignore_index={value:g} to leave those voxels out."
+        "{value:g}. Rescale it, or name the value of unlabelled voxels in ignore_index. "
+        "To regress other values, use AugmentedTargetLoss."
+    ),
+    Problem.FRACTION: (
+        "The target holds {value:g}, which is no label. Resample labels by nearest neighbours. "
+        "For soft targets, as from MixUp, pass probabilities shaped like the logits."
+    ),
+    Problem.INVERTED_SDM: (
+        "The target's distance maps are negative in every corner and positive in between. "
+        "They must be negative inside the organ, so flip their sign."
     ),
     Problem.OVERLAP: (
         "The target's channels add up to {value:g} at a voxel, which no softmax can give. "
@@ -50,7 +61,7 @@ _MESSAGES = {
     ),
     Problem.MASK_AS_SDM: (
         "A distance map looks like a mask, not like distances, which are negative inside. "
-        "Pass signed_distance(mask, spacing=...), or use ShapeLoss, which takes labels."
+        "Pass signed_distance(mask, spacing=...). Beside logits, pass labels as integers."
     ),
     Problem.SPACING: "spacing must be positive and finite, but holds {value:g}.",
     Problem.UNITS: (
@@ -85,7 +96,7 @@ def gate(
         return 1.0
     passed, place = ok.flatten().view(torch.uint8).min(0)
     if record is not None:
-        failed, offender = passed == 0, values.detach().take(place)
+        failed, offender = passed == 0, values.detach().flatten().gather(0, place[None])[0]
         record[0].masked_fill_(failed, int(problem))
         record[1].copy_(torch.where(failed, offender, record[1]))
         record[2].masked_fill_(failed, limit)

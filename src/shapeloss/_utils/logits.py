@@ -10,8 +10,8 @@ from torch import Tensor
 from shapeloss._utils.tensors import to_float32
 
 
-def read_logits(logits: Tensor) -> Tensor:
-    """Check the layout of `logits`, and return them in float32 at least."""
+def require_logits(logits: Tensor) -> None:
+    """Check the type and the layout of `logits`."""
     if not isinstance(logits, Tensor):
         raise TypeError(
             f"Expected one tensor of logits, but got a {type(logits).__name__}. Convert an array "
@@ -23,6 +23,11 @@ def read_logits(logits: Tensor) -> Tensor:
             "logits must be floats of shape (B, C, *S), but are "
             f"{logits.dtype} of shape {tuple(logits.shape)}."
         )
+
+
+def read_logits(logits: Tensor) -> Tensor:
+    """Check `logits`, and return them in float32 at least."""
+    require_logits(logits)
     return to_float32(logits)
 
 
@@ -50,6 +55,17 @@ def log_odds(logits: Tensor, classes: Sequence[int]) -> Tensor:
     inside = [channel for index, channel in enumerate(channels) if index in classes]
     outside = [channel for index, channel in enumerate(channels) if index not in classes]
     return _pool(inside) - _pool(outside)
+
+
+def one_against_rest(logits: Tensor) -> Tensor:
+    """The log-odds of every channel of a softmax, at a cost that is linear in their number."""
+    highest, winner = logits.max(1, keepdim=True)
+    others = logits.scatter(1, winner, -torch.inf)
+    rest = others.logsumexp(1, keepdim=True)
+    # Only the winner's probability can be so near 1 that 1 - p loses its precision.
+    total = torch.logaddexp(highest, rest)
+    odds = logits - total - (others - total).exp().neg().log1p()
+    return odds.scatter(1, winner, highest - rest)
 
 
 def _pool(channels: list[Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """The base class of every module in the library."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -54,6 +55,25 @@ class Module(nn.Module):
         else:
             with torch.inference_mode(False):  # an inference tensor could never train again
                 self.to(like.device)
+
+    def extra_repr(self) -> str:
+        """The constructor's options that differ from their defaults."""
+        defaults: dict[str, Any] = {}
+        for kind in type(self).__mro__:  # a constructor may hand **options on to its base
+            parameters = inspect.signature(kind).parameters.values()
+            defaults |= {p.name: p.default for p in parameters if p.name not in defaults}
+            if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+                break
+        shown = []
+        for name, default in defaults.items():
+            value = getattr(self, name, default)
+            if isinstance(value, Tensor):
+                shown.append(f"{name}=<tensor of shape {tuple(value.shape)}>")
+            elif (
+                default is not inspect.Parameter.empty and not callable(value) and value != default
+            ):
+                shown.append(f"{name}={value!r}")
+        return ", ".join(shown)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keep_precision(tensor: Tensor) -> Tensor:

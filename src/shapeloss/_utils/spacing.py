@@ -59,7 +59,7 @@ def finest_step(spacing: Any) -> float | None:
     """The smallest step of a checked spacing, if that can be known without asking a device."""
     if spacing is None:
         return 1.0
-    if torch.compiler.is_compiling() and hasattr(spacing, "shape"):
+    if torch.compiler.is_compiling():  # a number in the graph would tie it to this spacing
         return None
     if isinstance(spacing, (Tensor, np.ndarray)):
         on_host = not isinstance(spacing, Tensor) or spacing.is_cpu
@@ -93,6 +93,7 @@ def _fill(spacing: Any, dims: int, dtype: torch.dtype, device: torch.device) -> 
             )
         if isinstance(spacing[0], (Sequence, np.ndarray)):
             return torch.stack([_fill(row, dims, dtype, device) for row in spacing])
-    # Unlike torch.tensor, a fill is no copy from the host, so the device need not wait.
-    steps = spacing_tuple(spacing, dims)
-    return torch.stack([torch.full((), step, dtype=dtype, device=device) for step in steps])
+    # Unlike torch.tensor, a product copies nothing from the host, so the device need not wait.
+    # Unlike torch.full, it does not tie a compiled graph to the value.
+    one = torch.ones((), dtype=dtype, device=device)
+    return torch.stack([one * step for step in spacing_tuple(spacing, dims)])

@@ -1,7 +1,6 @@
 """The precision that the library computes in, and when it may look at a value."""
 
 from contextlib import AbstractContextManager, nullcontext
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -69,12 +68,3 @@ def average(values: Tensor, used: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]
 def join(parts: list[Tensor]) -> Tensor:
     """Concatenate channels, with no copy if there is only one part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-
-def slabs(first: Tensor, *others: Any) -> list[tuple[Any, ...]]:
-    """Tensors `(B, C, *S)` or `None` as they are, or on the CPU a cache's worth at a time."""
-    if not is_readable(first) or first.numel() <= CACHED_VALUES:
-        return [(first, *others)]
-    rows = max(CACHED_VALUES * first.shape[2] // first.numel(), 1)
-    parts = [repeat(None) if t is None else t.split(rows, 2) for t in (first, *others)]
-    return list(zip(*parts, strict=False))

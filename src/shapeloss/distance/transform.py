@@ -32,7 +32,7 @@ def signed_distance(
     length of the image's diagonal; a full mask gives the negative of that.
 
     Args:
-        mask: `(B, C, *S)` with 1 to 3 spatial axes; each channel is a mask of its own. Inside are
+        mask: `(B, C, *S)` with 2 or 3 spatial axes; each channel is a mask of its own. Inside are
             true bools, positive integers, and floats above 0.5. One mask may have 65,536
             voxels along an axis, and 2³⁰ in all.
         spacing: A voxel's size along each axis, `(D,)` or `(B, D)`. The default is 1.
@@ -76,10 +76,11 @@ def _check_mask(mask: Tensor) -> None:
             f"mask must be a tensor of shape (B, C, *S), but is a {type(mask).__name__}. "
             "For one array, pass torch.as_tensor(mask)[None, None]."
         )
-    if not 3 <= mask.ndim <= 5:
+    if mask.ndim not in (4, 5):
         raise ValueError(
-            f"mask must have the shape (B, C, *S) with 1 to 3 spatial axes, but has "
-            f"{tuple(mask.shape)}. For one image or volume, pass mask[None, None]."
+            f"mask must have the shape (B, C, *S) with 2 or 3 spatial axes, but has "
+            f"{tuple(mask.shape)}. If the channel axis is missing, as in (B, H, W), pass "
+            "mask[:, None]. For one image or volume, pass mask[None, None]."
         )
     grid = tuple(mask.shape[2:])
     if any(size > MAX_SIDE for size in grid) or math.prod(grid) > MAX_VOXELS:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shapeloss._utils.tensors import matrix_product
 from shapeloss.geometry.rotation import count_angles, rotation_matrix, rotation_vector
 
 
@@ -30,9 +31,9 @@ class Pose(NamedTuple):
 
     def compose(self, inner: "Pose") -> "Pose":
         """The pose that applies `inner` first, then this one."""
-        moved = (self.rotation @ inner.translation.unsqueeze(-1)).squeeze(-1)
+        moved = (self.rotation * inner.translation.unsqueeze(-2)).sum(-1)
         return Pose(
-            self.rotation @ inner.rotation,
+            matrix_product(self.rotation, inner.rotation),
             self.scale.unsqueeze(-1) * moved + self.translation,
             self.scale * inner.scale,
         )
@@ -64,14 +65,14 @@ def parameter_names(dims: int) -> tuple[str, ...]:
     return (*translations, *rotations, "scale")
 
 
-def pose_from_parameters(parameters: Tensor, radius: float) -> Pose:
+def pose_from_parameters(parameters: Tensor, radius: Tensor | float) -> Pose:
     """Build poses from `(B, 4)` or `(B, 7)`: translation in radii, rotation vector, log scale."""
     dims = 2 if parameters.shape[1] == 4 else 3
     translation, rotation, log_scale = parameters.split([dims, count_angles(dims), 1], dim=1)
     return Pose(rotation_matrix(rotation), translation * radius, log_scale.squeeze(1).exp())
 
 
-def pose_difference(pose: Pose, reference: Pose, radius: float) -> Tensor:
+def pose_difference(pose: Pose, reference: Pose, radius: Tensor | float) -> Tensor:
     """How `pose` departs from `reference`, of equal handedness, in the units above.
 
     Unlike a difference of Euler angles, this has no wrap and no gimbal lock.
@@ -79,7 +80,7 @@ def pose_difference(pose: Pose, reference: Pose, radius: float) -> Tensor:
     return torch.cat(
         [
             (pose.translation - reference.translation) / radius,
-            rotation_vector(pose.rotation @ reference.rotation.mT),
+            rotation_vector(matrix_product(pose.rotation, reference.rotation.mT)),
             (pose.scale / reference.scale).log().unsqueeze(1),
         ],
         dim=1,

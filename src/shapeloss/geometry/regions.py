@@ -1,7 +1,5 @@
 """Dividing an image among the instances of an organ, without waiting for the device."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,7 +8,7 @@ from shapeloss.geometry.sampling import centred_positions
 
 # Cells along each axis on which pieces are found. Two kidneys in a whole scan leave one or more
 # empty between them.
-_CELLS = {2: 48, 3: 24}
+CELLS = {2: 48, 3: 24}
 # Each round joins the pieces that touch, and doubles a cell's reach towards its root five times.
 # That joined each of 190 random winding curves, and three jumps did not.
 _ROUNDS, _JUMPS = 3, 5
@@ -19,21 +17,17 @@ _LEAST_SHARE = 0.25
 
 
 @torch.no_grad()
-def nearest_instance(mask: Tensor, spacing: Tensor, count: int) -> Tensor:
-    """Which of the `count` largest pieces of each mask a voxel belongs to, or is nearest.
+def nearest_instance(shares: Tensor, spacing: Tensor, count: int) -> Tensor:
+    """Which of the `count` largest pieces of each mask a cell belongs to, or is nearest.
 
     Args:
-        mask: Floats `(N, 1, *S)`, 0 outside.
-        spacing: `(N, D)`.
+        shares: How much of a mask each cell of a coarse grid holds, `(N, 1, *G)`.
+        spacing: The cells' size, `(N, D)`.
         count: The most instances to find.
 
     Returns:
-        Their ranks by size, as `uint8` on a coarse grid that spans the image: `(N, 1, *G)`.
+        Their ranks by size, as `uint8` of that shape.
     """
-    size, dims = mask.shape[2:], mask.ndim - 2
-    grid = [min(length, _CELLS[dims]) for length in size]
-    pool: Any = F.adaptive_avg_pool2d if dims == 2 else F.adaptive_avg_pool3d
-    shares = pool(mask, grid)  # unlike sampling, this breaks no thin wall
     coarse = shares > 0
     pieces = _label_pieces(coarse)
     shares = shares.flatten(1)
@@ -41,9 +35,7 @@ def nearest_instance(mask: Tensor, spacing: Tensor, count: int) -> Tensor:
     volumes, roots = volumes.topk(min(count, volumes.shape[1]))
     members = (pieces[:, None] == roots[:, :, None]) * shares[:, None]
 
-    axes = [
-        centred_positions(n, spacing) * (length / n) for n, length in zip(grid, size, strict=True)
-    ]
+    axes = [centred_positions(cells, spacing) for cells in coarse.shape[2:]]
     points = torch.stack(torch.meshgrid(axes, indexing="ij")).flatten(1) * spacing[:, None, :, None]
     centres = (points * members[:, :, None]).sum(3, keepdim=True) / volumes[:, :, None, None]
     distances = (points - centres).square_().sum(2).masked_fill_(members > 0, -1)

@@ -38,8 +38,13 @@ def resample(image: Tensor, spacing: Tensor | float, pose: Pose, grid: Grid) -> 
     return _interpolate(image, _land(grid, pose, spacing))
 
 
-def resample_distances(sdm: Tensor, spacing: Tensor | float, pose: Pose, grid: Grid) -> Tensor:
-    """Like `resample`, but distances keep growing past the border, and come in the grid's units."""
+def resample_distances(
+    sdm: Tensor, spacing: Tensor | float, pose: Pose, grid: Grid | Tensor
+) -> Tensor:
+    """Like `resample`, but distances keep growing past the border, and come in the grid's units.
+
+    In place of a grid it takes any points `(B, D, P)`, and then gives `(B, C, P, 1...)`.
+    """
     positions, overshoot = _land(grid, pose, spacing), []
     for axis, (position, size) in enumerate(zip(positions, sdm.shape[2:], strict=True)):
         step = per_sample(spacing[:, axis], position) if isinstance(spacing, Tensor) else spacing
@@ -82,12 +87,20 @@ def sample_points(image: Tensor, spacing: Tensor | float, points: Tensor) -> Ten
     return _interpolate(image, list(rows.unbind(-1))).flatten(2)
 
 
-def _land(grid: Grid, pose: Pose, spacing: Tensor | float) -> list[Tensor]:
+def _land(grid: Grid | Tensor, pose: Pose, spacing: Tensor | float) -> list[Tensor]:
     """Where `pose` takes the grid: per image axis `(B, *grid.shape)`, in centred voxels."""
     matrix = pose.rotation * pose.scale[:, None, None]
-    matrix = matrix * (grid.spacing[:, None] if isinstance(grid.spacing, Tensor) else grid.spacing)
+    if isinstance(grid, Grid):
+        steps = grid.spacing
+        matrix = matrix * (steps[:, None] if isinstance(steps, Tensor) else steps)
     matrix = matrix / (spacing[:, :, None] if isinstance(spacing, Tensor) else spacing)
-    return _walk(matrix, pose.translation / spacing, grid.shape)
+    offset = pose.translation / spacing
+    if isinstance(grid, Grid):
+        return _walk(matrix, offset, grid.shape)
+    positions = offset[:, :, None]
+    for column, along in zip(matrix.split(1, 2), grid.split(1, 1), strict=True):
+        positions = torch.addcmul(positions, column, along)
+    return list(positions.view(*positions.shape, *[1] * (grid.shape[1] - 1)).unbind(1))
 
 
 def _walk(matrix: Tensor, offset: Tensor, shape: Sequence[int]) -> list[Tensor]:

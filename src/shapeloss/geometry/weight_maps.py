@@ -44,13 +44,9 @@ def band_weight_map(
         >>> band_weight_map(6, peak=3.0, sigma=0.0)
         tensor([1., 2., 3., 3., 2., 1.])
     """
-    require_peak(peak)
+    require_band(peak, band, sigma)
     if width < 1:
         raise ValueError(f"width must be at least 1, but is {width}.")
-    if len(band) != 2 or not 0 <= band[0] < band[1] <= 1:
-        raise ValueError(f"band must be two rising fractions of the width, but is {band}.")
-    if not 0 <= sigma <= 1:
-        raise ValueError(f"sigma is a fraction of the width, from 0 to 1, but is {sigma}.")
     left = torch.arange(width, dtype=torch.promote_types(dtype, torch.float32), device=device)
     inside = (band[1] * width - left).clamp(0, 1) - (band[0] * width - left).clamp(0, 1)
     return (1 + (peak - 1) * _blur(inside, [sigma * width])).to(dtype)
@@ -82,7 +78,7 @@ def region_weight_map(
         >>> region_weight_map(torch.tensor([[0, 1, 1, 0]]), peak=5.0, sigma=1.0, spacing=(1, 2))
         tensor([[1.4269, 4.5721, 4.5721, 1.4269]])
     """
-    require_peak(peak)
+    _require_peak(peak)
     inside = _memberships(as_tensor(region).detach())
     sigmas = _sigmas(sigma, spacing, inside.shape[1:] if batched else inside.shape)
     return 1 + (peak - 1) * _blur(inside, sigmas)
@@ -123,7 +119,7 @@ def error_weight_map(
         >>> error_weight_map(predictions, targets, peak=5.0, sigma=0.0, pool_axes=(0,))
         tensor([[1., 5., 3.]])
     """
-    require_peak(peak)
+    _require_peak(peak)
     predicted, truth = as_tensor(predictions).detach(), as_tensor(targets).detach()
     if predicted.shape != truth.shape or predicted.numel() == 0:
         raise ValueError(
@@ -149,7 +145,16 @@ def error_weight_map(
     return 1 + (peak - 1) * (rate / rate.amax().clamp_min(tiny))
 
 
-def require_peak(peak: float) -> None:
+def require_band(peak: float, band: Sequence[float], sigma: float) -> None:
+    """Refuse what `band_weight_map` cannot draw."""
+    _require_peak(peak)
+    if len(band) != 2 or not 0 <= band[0] < band[1] <= 1:
+        raise ValueError(f"band must be two rising fractions of the width, but is {band}.")
+    if not 0 <= sigma <= 1:
+        raise ValueError(f"sigma is a fraction of the width, from 0 to 1, but is {sigma}.")
+
+
+def _require_peak(peak: float) -> None:
     """Refuse a peak that would make a weight negative or infinite."""
     if not 0 <= peak < math.inf:
         raise ValueError(f"peak must be finite and not negative, but is {peak}.")

@@ -1,25 +1,109 @@
-"""The augmented target loss (Orlando et al., eq. 1): losses on transformed targets."""
+"""The augmented target loss of Orlando et al., eq. 1: losses on transformed targets."""
 
 import math
 from collections.abc import Callable, Iterable
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shapeloss._utils.module import Module
+from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off, strip_metadata, to_float32
+from shapeloss.losses._batch import Batch, Request, TwoHeadedOutput
+from shapeloss.losses._term import SegmentationLoss
+from shapeloss.sums import voxel_values
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 Transform: TypeAlias = Callable[[Tensor], Tensor]
 Term: TypeAlias = tuple[float, Loss, Transform | None]
 
 
-def augmented_target_loss(prediction: Tensor, target: Tensor, terms: Iterable[Term]) -> Tensor:
-    """`Σ_j λ_j L_j(T_j(prediction), T_j(target))`; see `AugmentedTargetLoss`.
+class AugmentedTargetLoss(SegmentationLoss):
+    """A weighted sum of losses, each on its own view of the prediction and the target.
+
+    Orlando et al., "An amplified-target loss approach for photoreceptor layer segmentation in
+    pathological OCT scans" (2019), eq. 1:
+
+        Σ_j λ_j L_j(T_j(p), T_j(y))
+
+    With an `activation`, it takes logits `(B, C, *S)` and labels, as every other loss does. The
+    terms then get probabilities and a one-hot target, `(B, C, *S)`, both 0 where ignored. Without
+    one, they get the two tensors as they are, of any shape; a target `(B, *S)` gains the channel
+    axis of a prediction `(B, 1, *S)`. Either way, floats are float32 at least.
+
+    Args:
+        terms: Triples `(weight, loss, transform)`. A loss is called as `loss(prediction, target)`;
+            a transform is any differentiable function of one tensor, or `None` for the identity.
+            Those that are modules become submodules, and move and are saved with this one.
+        activation: `"softmax"`, which makes two channels of one; `"sigmoid"`; or `None`.
+        ignore_index: With an activation, the label of voxels to leave out.
 
     Examples:
-        >>> import torch
+        >>> from shapeloss.functional import probability_cross_entropy as ce
+        >>> W = torch.tensor([1.0, 2.0])
+        >>> criterion = AugmentedTargetLoss([(1, ce, None), (8, ce, lambda y: W * y)], "softmax")
+        >>> criterion(torch.zeros(1, 2, 1, 2), torch.ones(1, 1, 2))  # eq. 4, with its constant
+        tensor(3.4657)
+    """
+
+    def __init__(
+        self,
+        terms: Iterable[Term],
+        activation: Literal["softmax", "sigmoid"] | None = None,
+        *,
+        ignore_index: int = -100,
+    ) -> None:
+        super().__init__(ignore_index=ignore_index, sigmoid=activation == "sigmoid")
+        if activation not in ("softmax", "sigmoid", None):
+            raise ValueError(
+                f"activation must be 'softmax', 'sigmoid' or None, not {activation!r}."
+            )
+        if activation is None and ignore_index != -100:
+            raise ValueError("ignore_index needs an activation. Without one, no labels are read.")
+        self.activation = activation
+        self.terms = nn.ModuleList(_HeldTerm(*term) for term in _read_terms(terms))
+        if activation and any(_takes_logits(term.loss) for term in self.terms):
+            raise ValueError(
+                "With an activation the terms get probabilities, but one expects logits. "
+                "For cross-entropy, use shapeloss.functional.probability_cross_entropy."
+            )
+
+    def compute(self, batch: Batch) -> Tensor:
+        """The weighted sum, of the probabilities."""
+        if self.activation == "softmax" and batch.sigmoid and batch.raw.shape[1] > 1:
+            raise ValueError("With sigmoid=True, the activation must be 'sigmoid' too.")
+        prediction, target = voxel_values(batch.inputs(Request()))[:2]
+        if self.activation == "softmax" and batch.sigmoid:
+            prediction = torch.cat([batch.mask((-batch.logits).sigmoid()), prediction], 1)
+            target = torch.cat([batch.mask(1 - target), target], 1)
+        return self._sum(prediction, target)
+
+    def forward(
+        self,
+        output: Tensor | TwoHeadedOutput,
+        labels: Tensor,
+        *,
+        spacing: Spacing | None = None,
+        weight_map: Any = None,
+    ) -> Tensor:
+        """The weighted sum of the terms."""
+        if self.activation or weight_map is not None:
+            return super().forward(output, labels, spacing=spacing, weight_map=weight_map)
+        prediction = _read(output, "prediction")
+        self.follow(prediction)
+        return self._sum(prediction, labels)
+
+    def _sum(self, prediction: Tensor, target: Tensor) -> Tensor:
+        terms: list[Any] = [(term.weight, term.loss, term.transform) for term in self.terms]
+        return augmented_target_loss(prediction, target, terms)
+
+
+def augmented_target_loss(prediction: Tensor, target: Tensor, terms: Iterable[Term]) -> Tensor:
+    """`AugmentedTargetLoss` as a function, with no activation.
+
+    Examples:
         >>> terms = [(0.5, nn.L1Loss(), lambda image: 4 * image)]
         >>> augmented_target_loss(torch.ones(3), torch.zeros(3), terms)
         tensor(2.)
@@ -42,37 +126,14 @@ def augmented_target_loss(prediction: Tensor, target: Tensor, terms: Iterable[Te
     return sum(values[1:], values[0])
 
 
-class AugmentedTargetLoss(Module):
-    """A weighted sum of losses, each on its own view of the prediction and the target (eq. 1).
-
-    `Σ_j λ_j L_j(T_j(prediction), T_j(target))`. No activation is applied: pass what the terms
-    expect, which for most transforms is probabilities and a one-hot target. Floats are raised to
-    float32 and autocast is off. A target `(B, *S)` gains the channel axis of a prediction
-    `(B, 1, *S)`. Ignored labels and checks on values are up to each term's loss.
-
-    Args:
-        terms: Triples `(weight, loss, transform)`. A loss is called as `loss(prediction, target)`;
-            a transform is any differentiable function of one tensor, or `None` for the identity.
-            Those that are modules become submodules, and move and are saved with this one.
+def probability_cross_entropy(prediction: Tensor, target: Tensor) -> Tensor:
+    """`mean -Σ_c y log p` of `(B, C, *S)`. Neither need add up to 1, so both may be weighted.
 
     Examples:
-        >>> import torch
-        >>> mse = nn.MSELoss()
-        >>> criterion = AugmentedTargetLoss([(1.0, mse, None), (2.0, mse, torch.diff)])
-        >>> criterion(torch.tensor([0.0, 1.0]), torch.tensor([0.0, 0.0]))
-        tensor(2.5000)
+        >>> probability_cross_entropy(torch.tensor([[0.5, 0.5]]), torch.tensor([[0.0, 1.0]]))
+        tensor(0.6931)
     """
-
-    def __init__(self, terms: Iterable[Term]) -> None:
-        super().__init__()
-        self.terms = nn.ModuleList(_HeldTerm(*term) for term in _read_terms(terms))
-
-    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """The weighted sum of the terms."""
-        prediction = _read(prediction, "prediction")
-        self.follow(prediction)
-        terms: list[Any] = [(term.weight, term.loss, term.transform) for term in self.terms]
-        return augmented_target_loss(prediction, target, terms)
+    return -(target * prediction.clamp(min=1e-30).log()).sum(1).mean()
 
 
 class _HeldTerm(nn.Module):
@@ -84,7 +145,15 @@ class _HeldTerm(nn.Module):
         return f"weight={self.weight:g}"
 
 
-def _read(values: Tensor, name: str) -> Tensor:
+def _takes_logits(loss: Any) -> bool:
+    modules = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, SegmentationLoss)
+    return isinstance(loss, modules) or loss in (
+        F.cross_entropy,
+        F.binary_cross_entropy_with_logits,
+    )
+
+
+def _read(values: Any, name: str) -> Tensor:
     if not isinstance(values, Tensor):
         raise TypeError(f"The {name} must be one tensor, but is a {type(values).__name__}.")
     return to_float32(values) if values.is_floating_point() else strip_metadata(values)

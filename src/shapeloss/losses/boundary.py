@@ -1,12 +1,12 @@
-"""The boundary loss: Kervadec et al., "Boundary loss for highly unbalanced segmentation" (2019)."""
+"""The boundary loss of Kervadec et al."""
 
 import math
 
 from torch import Tensor
 
 from shapeloss.distance.border import with_border_as_surface
-from shapeloss.losses.base import Measured, SegmentationLoss
-from shapeloss.losses.batch import Batch
+from shapeloss.losses._batch import Batch
+from shapeloss.losses._term import Measured, SegmentationLoss
 
 
 def boundary_errors(probabilities: Tensor, target_sdm: Tensor) -> Tensor:
@@ -21,16 +21,22 @@ def boundary_errors(probabilities: Tensor, target_sdm: Tensor) -> Tensor:
 
 
 class BoundaryLoss(SegmentationLoss):
-    """Kervadec et al.'s loss: each error counts by its distance from the true surface.
+    """Each error counts by its distance from the true surface.
 
-    It is the mean of `(p - y) d` over the voxels and the foreground classes, in the units of
-    `spacing`. The paper drops `y d`, which has no gradient; with it, a perfect prediction costs 0.
-    Where a class has no surface in the patch, `d` is the distance to the patch's border, the
-    nearest that a surface could be. Use it beside a loss such as Dice + CE, not alone.
+    Kervadec et al., "Boundary loss for highly unbalanced segmentation" (2019). With the target's
+    SDM `d`, over the voxels and the foreground classes,
+
+        mean (p - y) d
+
+    The paper drops `y d`, which has no gradient; with it, a perfect prediction costs 0. Where a
+    class has no surface in the patch, `d` is the distance to the patch's border, the nearest that
+    a surface could be. Use it beside a loss such as Dice + CE, not alone.
+
+    It takes logits `(B, C, *S)`, and labels or probabilities.
 
     Args:
         spacing: `(D,)` or `(B, D)`. By default 1.
-        ignore_index: The label of voxels to leave out. For distances they count as background.
+        ignore_index: The label of voxels to leave out. No distance is measured to them.
         sigmoid: Whether each channel is a region of its own, which may overlap the others.
 
     Examples:

@@ -3,18 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from itertools import accumulate
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.spacing import Spacing, hold_spacing
-from shapeloss._utils.tensors import autocast_off, average, to_float32
-from shapeloss.losses.base import Measured, SegmentationLoss, advance_ramp, shares_batch
-from shapeloss.losses.batch import Batch, TwoHeadedOutput
-from shapeloss.losses.checkpoints import Signature
+from shapeloss.losses._batch import Batch, Request, merge_requests
+from shapeloss.losses._checkpoints import FORMAT, ModelSignature, Signature
+from shapeloss.losses._encoder import Encoder
+from shapeloss.losses._migrations import migrate_terms
+from shapeloss.losses._term import Measured, SegmentationLoss, advance_ramp
 from shapeloss.losses.uncertainty import UncertaintyWeighting
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -22,21 +22,24 @@ Calibration: TypeAlias = Literal["running", "learnable"] | None
 
 
 class CompositeLoss(SegmentationLoss):
-    """`base + ramp · Σ weight · term`, over any terms.
+    """A sum of any terms, calibrated as in Boussaid et al., eq. 5 and 6, if asked.
 
-    The library's terms share one reading of the target, and one distance map of each structure. Any
-    other loss gets the logits and the labels as they were passed. The ramp and the calibration move
-    only in training mode with gradients enabled, and are part of the `state_dict`.
+        base + ramp · Σ weight · term
+
+    It takes what its terms take: logits `(B, C, *S)` or a `TwoHeadedOutput`, and labels or
+    probabilities. The library's terms share one reading of the target and one pass over the logits.
+    Any other loss gets the logits and the labels as they were passed. The ramp and the calibration
+    move only in training mode with gradients enabled, and are part of the `state_dict`.
 
     Args:
         terms: Losses by name. Each returns a scalar.
         weights: By name; 1 for a term that is not named.
-        base: A loss that is neither calibrated nor faded in.
+        base: A loss that is neither calibrated nor faded in. Coarse outputs get only this.
         calibration: Replaces each value `L` by `L / σ² + log σ²`; see `UncertaintyWeighting`. The
             loss may then be negative, so choose checkpoints by `terms["total"]`.
         ramp_steps: The training calls over which the terms fade in.
         spacing: For all terms. By default that of the terms, which must then agree.
-        ignore_index: Likewise.
+        ignore_index: Likewise, but the base may have its own.
         sigmoid: Likewise.
 
     Examples:
@@ -51,8 +54,7 @@ class CompositeLoss(SegmentationLoss):
 
     weighting: UncertaintyWeighting | None
     steps: Tensor
-    _importance: Tensor
-    _latest: Tensor
+    _latest: Tensor  # the last call's base, and then its values
 
     def __init__(
         self,
@@ -66,86 +68,70 @@ class CompositeLoss(SegmentationLoss):
         ignore_index: int = -100,
         sigmoid: bool = False,
     ) -> None:
-        weights = dict(weights or {})
-        _check_arguments(terms, weights, calibration, ramp_steps)
-        own = [loss for loss in (base, *terms.values()) if isinstance(loss, SegmentationLoss)]
+        _check_arguments(terms, weights or {}, calibration, ramp_steps)
+        parts = [_as_term(term) for term in terms.values()]
+        bases = [] if base is None else [_as_term(base)]
+        members = bases + parts
         super().__init__(
-            spacing=_agree("spacing", hold_spacing(spacing), None, own),
-            ignore_index=_agree(
-                "ignore_index", ignore_index, -100, [t for t in own if t is not base]
-            ),
-            sigmoid=_agree("sigmoid", sigmoid, False, own),
+            spacing=_agree("spacing", hold_spacing(spacing), None, members),
+            ignore_index=_agree("ignore_index", ignore_index, -100, parts),
+            sigmoid=_agree("sigmoid", sigmoid, False, members),
         )
-        self.spatial_dims = _agree("spatial_dims", None, None, own)
-        self.reach = max((loss.reach for loss in own), default=0.0)
-        self.groups, self.ramp_steps = tuple(terms), ramp_steps
-        self._parts = [self._as_term(term) for term in terms.values()]
-        self._bases = [] if base is None else [self._as_term(base)]
-        self.names = _name_values(self.groups, self._parts)
-
-        norms = [getattr(part, "norm", None) for part in self._parts]
-        self.signature = calibration and Signature(terms=self.names, norms=norms)
-        self.base, self.parts = base, nn.ModuleList(self._parts)
-        count = len(self.names)
-        starts = accumulate((len(_columns(part)) for part in self._parts), initial=2)
-        columns = [*zip([1], self._bases, strict=False), *zip(starts, self._parts, strict=False)]
-        self._nested = [(n, loss) for n, loss in columns if isinstance(loss, CompositeLoss)]
-        if calibration and any(n > 1 and inner.weighting for n, inner in self._nested):
+        if calibration and any(isinstance(p, CompositeLoss) and p.weighting for p in parts):
             raise ValueError(
                 "A term is calibrated already. Make it the base, or calibrate only once."
             )
-        self.weighting = calibration and UncertaintyWeighting(count, mode=calibration)
-        importance = [
-            weights.get(group, 1.0) * _shares(part)
-            for group, part in zip(self.groups, self._parts, strict=True)
-        ]
+        self.spatial_dims = _agree("spatial_dims", None, None, members)
+        self.reach = max(member.reach for member in members)
+        self.takes_weight_map = any(member.takes_weight_map for member in members)
+        self.weights = {group: float((weights or {}).get(group, 1)) for group in terms}
+        self.groups, self.calibration, self.ramp_steps = tuple(terms), calibration, ramp_steps
+        self._parts, self._bases = parts, bases
+        self._widths = [len(_columns(part)) for part in parts]
+        self.names = _name_values(self.groups, parts)
+
+        norms = [getattr(part, "norm", None) for part in parts]
+        self.signature = calibration and Signature(format=FORMAT, terms=self.names, norms=norms)
+        self.base, self.parts = base, nn.ModuleList(parts)
+        self.weighting = calibration and UncertaintyWeighting(len(self.names), mode=calibration)
         self.register_state("steps", torch.zeros((), dtype=torch.long))
-        self.register_state("_importance", torch.cat(importance), saved=False)
-        self.register_state("_latest", torch.zeros(2 + count, dtype=torch.float32), saved=False)
+        self.register_state("_latest", torch.zeros(1 + len(self.names)).float(), saved=False)
 
-    def forward(
-        self, output: Tensor | TwoHeadedOutput, labels: Tensor, *, spacing: Spacing | None = None
-    ) -> Tensor:
-        """The loss, a scalar.
+    def request(self, batch: Batch) -> Request:
+        """What all terms need, as far as one pass can give it."""
+        request = Request()
+        for member in self._bases + ([] if batch.coarse else self._parts):
+            if member.ignore_index in (-100, batch.ignore_index):
+                request = merge_requests(request, member.request(batch))
+        return request
 
-        Args:
-            output: Logits `(B, C, *S)`, or a `TwoHeadedOutput`.
-            labels: `(B, *S)` or `(B, 1, *S)`, or probabilities shaped like the logits.
-            spacing: `(D,)` or `(B, D)`, in place of the constructor's.
-        """
-        return self.evaluate(self.read(output, labels, spacing)).values
-
-    def evaluate(self, batch: Batch) -> Measured:
-        """The loss of a batch that has been read."""
-        rows = max(len(batch.logits), 1)
-        measured = [part.evaluate(batch).spread(rows) for part in self._parts]
-        base = batch.logits.new_zeros(()) if self.base is None else self._bases[0].total(batch)
-        with autocast_off(batch.logits.device):
-            values, used = (torch.cat(columns, 1) for columns in zip(*measured, strict=True))
-            means, counts = average(values, used)
-            if self.weighting:
-                batch.require(~(means < -self.weighting.floor), Problem.NEGATIVE_TERM, means)
-            means, base = batch.checked(means), batch.checked(base)
-            calibrated = self.weighting.calibrate_means(means, counts) if self.weighting else means
-            with torch.no_grad():
-                self._log(base, means)
-            ramp = advance_ramp(self.steps, self.ramp_steps, self.learning)
-            return Measured(base + ramp * (calibrated * self._importance).sum())
-
-    def coarse_total(self, batch: Batch) -> Tensor:
-        """Coarse outputs get the base alone."""
-        if self.base is None:
+    def compute(self, batch: Batch) -> Tensor:
+        """The sum."""
+        if batch.coarse and self.base is None:
             raise ValueError(
                 "Coarse outputs get a CompositeLoss's base alone, but this one has none. "
                 "Pass one, such as base=DiceCrossEntropyLoss()."
             )
-        return self._bases[0].coarse_total(batch)
+        base = self._bases[0].evaluate(batch).total if self._bases else self._latest.new_zeros(())
+        if batch.coarse:
+            return base
+        results = [part.evaluate(batch) for part in self._parts]
+        means = torch.cat([result.means for result in results])
+        if self.weighting:
+            batch.require(~(means < -self.weighting.floor), Problem.NEGATIVE_TERM, means)
+        values = batch.checked(torch.cat([base[None], means]))
+        self._latest.copy_(values.detach())
+        if self.weighting:
+            counts = torch.cat([result.counts for result in results])
+            means = self.weighting.calibrate_means(values[1:], counts)
+        ramp = advance_ramp(self.steps, self.ramp_steps, self.learning)
+        return base + ramp * self._weighted_sum(self._by_group(means))
 
     def default_spacing(self) -> Spacing | None:
         """The constructor's spacing, or else that of the shape models' fit."""
-        spacing = self.spacing
-        for part in self._parts + self._bases:
-            spacing = spacing or part.default_spacing()
+        spacing = super().default_spacing()
+        for member in self._parts + self._bases:
+            spacing = spacing or member.default_spacing()
         return spacing
 
     @property
@@ -155,44 +141,58 @@ class CompositeLoss(SegmentationLoss):
         `"total"` is `"base"` plus each term times its weight. It has no ramp and no calibration in
         it, so it can be compared from epoch to epoch.
         """
-        values = self._latest[2:].clone().unbind()
-        return self._totals() | dict(zip(self.names, values, strict=True))
+        values = self._plain_values()
+        return self._totals(values) | dict(zip(self.names, values[1:].unbind(), strict=True))
 
     @property
     def terms_by_group(self) -> dict[str, Tensor]:
         """Like `terms`, but one value for each term, however many structures and modes it has."""
-        values = self._latest[2:].split([len(_columns(part)) for part in self._parts])
-        return self._totals() | {
-            group: part.combine(own)
-            for group, part, own in zip(self.groups, self._parts, values, strict=True)
-        }
+        values = self._plain_values()
+        return self._totals(values) | self._by_group(values[1:])
 
     @property
     def term_weights(self) -> dict[str, Tensor]:
         """Each value's calibrated weight `1 / σ²` by name, detached."""
-        weights = self.weighting.weights if self.weighting else torch.ones_like(self._importance)
+        weights = self.weighting.weights if self.weighting else torch.ones_like(self._latest[1:])
         return dict(zip(self.names, weights.unbind(), strict=True))
 
+    def coverage(self, *, reset: bool = False) -> dict[str, float]:
+        """`ShapeFeatureLoss.coverage` of the terms; empty if none looks for whole organs."""
+        encoders = [module for module in self.modules() if isinstance(module, Encoder)]
+        return {name: share for e in encoders for name, share in e.coverage(reset).items()}
+
+    def _measure(self, batch: Batch) -> Measured:
+        """The terms see to empty batches and autocast themselves."""
+        return Measured(self.compute(batch))
+
+    def _by_group(self, values: Tensor) -> dict[str, Tensor]:
+        rows = zip(self.groups, self._parts, values.split(self._widths), strict=True)
+        return {group: part.combine(own) for group, part, own in rows}
+
+    def _weighted_sum(self, groups: dict[str, Tensor]) -> Tensor:
+        return torch.stack([self.weights[name] * value for name, value in groups.items()]).sum()
+
+    def _plain_values(self) -> Tensor:
+        """`_latest`, less the ramp and the calibration of any composite among the members."""
+        members = zip(
+            [self.base, *self._parts], self._latest.split([1, *self._widths]), strict=True
+        )
+        return torch.cat(
+            [m.terms["total"][None] if isinstance(m, CompositeLoss) else own for m, own in members]
+        )
+
+    def _totals(self, values: Tensor) -> dict[str, Tensor]:
+        total = values[0] + self._weighted_sum(self._by_group(values[1:]))
+        return {"total": total} if self.base is None else {"total": total, "base": values[0]}
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        migrate_terms(self, state_dict, prefix)
+        if self.signature:  # before any state changes
+            self.signature.verify(state_dict, prefix + "signature.")
         for name, module in self.named_modules():
-            if isinstance(module, Signature):
+            if isinstance(module, ModelSignature):
                 module.verify(state_dict, f"{prefix}{name}.")
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-
-    def _as_term(self, loss: Loss) -> SegmentationLoss:
-        """A base may ignore another label than the terms do. It then reads the target itself."""
-        shared = shares_batch(loss) and loss.ignore_index in (-100, self.ignore_index)
-        return cast(SegmentationLoss, loss) if shared else _Plain(loss)
-
-    def _log(self, base: Tensor, means: Tensor) -> None:
-        self._latest[1:].copy_(torch.cat([base[None], means]))
-        for column, inner in self._nested:  # their own ramp and calibration stay out too
-            self._latest[column].copy_(inner._latest[0])
-        self._latest[0].copy_(self._latest[1] + (self._latest[2:] * self._importance).sum())
-
-    def _totals(self) -> dict[str, Tensor]:
-        total, base = self._latest[:2].clone()
-        return {"total": total} if self.base is None else {"total": total, "base": base}
 
 
 class _Plain(SegmentationLoss):
@@ -202,26 +202,17 @@ class _Plain(SegmentationLoss):
         super().__init__()
         self.loss = loss
 
-    def evaluate(self, batch: Batch) -> Measured:
-        value = self.loss(*batch.passed)
-        if value.numel() != 1:
-            raise ValueError(
-                f"A base or a term must return a scalar, but one gave the shape "
-                f"{tuple(value.shape)}. Build it with reduction='mean'."
-            )
-        return Measured(to_float32(value).reshape(()))
+    def forward(self, output: Any, labels: Tensor, **options: Any) -> Tensor:
+        return self.loss(output, labels)
+
+
+def _as_term(loss: Loss) -> SegmentationLoss:
+    return loss if isinstance(loss, SegmentationLoss) else _Plain(loss)
 
 
 def _columns(part: SegmentationLoss) -> tuple[str, ...]:
     """The names of the values that a term hands over. A composite hands over only its sum."""
     return ("{}",) if isinstance(part, CompositeLoss) else part.names
-
-
-def _shares(part: SegmentationLoss) -> Tensor:
-    """What each of a term's values counts for in the term."""
-    with torch.inference_mode(False):
-        values = torch.zeros(len(_columns(part)), dtype=torch.float32, device=part._fault.device)
-        return torch.autograd.functional.jacobian(part.combine, values).cpu()
 
 
 def _name_values(groups: tuple[str, ...], parts: list[SegmentationLoss]) -> tuple[str, ...]:
@@ -245,19 +236,24 @@ def _agree(option: str, given: Any, default: Any, losses: list[SegmentationLoss]
     return values.pop() if values else default
 
 
+def check_weights(weights: Mapping[str, float], names: tuple[str, ...]) -> None:
+    """Refuse a weight of something else than `names`, or one that is negative or not finite."""
+    for name, weight in weights.items():
+        if name not in names or not 0 <= weight < math.inf:
+            raise ValueError(
+                f"weights maps any of {names} to a finite weight of 0 or more, "
+                f"but holds {name!r}: {weight}."
+            )
+
+
 def _check_arguments(
-    terms: Mapping[str, Loss], weights: dict[str, float], calibration: Any, ramp_steps: int
+    terms: Mapping[str, Loss], weights: Mapping[str, float], calibration: Any, ramp_steps: int
 ) -> None:
     if not (isinstance(terms, Mapping) and terms and all(map(callable, terms.values()))):
         raise TypeError(f"terms must map at least one name to a loss, but is {terms!r:.60}.")
     if not all(isinstance(name, str) and name not in ("total", "base") for name in terms):
         raise ValueError(f"Name the terms by strings other than 'total' and 'base': {list(terms)}.")
-    for name, weight in weights.items():
-        if name not in terms or not 0 <= weight < math.inf:
-            raise ValueError(
-                f"weights maps any of {tuple(terms)} to a finite weight of 0 or more, "
-                f"but holds {name!r}: {weight}."
-            )
+    check_weights(weights, tuple(terms))
     if calibration not in ("learnable", "running", None):
         raise ValueError(
             f"calibration must be None, 'learnable' or 'running', but is {calibration!r}."

@@ -1,5 +1,4 @@
-"""The Hausdorff loss by distance transforms: Karimi and Salcudean, "Reducing the Hausdorff
-distance in medical image segmentation with convolutional neural networks" (2019)."""
+"""The Hausdorff loss of Karimi and Salcudean."""
 
 import math
 
@@ -7,8 +6,8 @@ from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
 from shapeloss.distance.border import with_border_as_surface
-from shapeloss.losses.base import Measured, SegmentationLoss
-from shapeloss.losses.batch import Batch
+from shapeloss.losses._batch import Batch
+from shapeloss.losses._term import Measured, SegmentationLoss
 
 
 def hausdorff_errors(errors: Tensor, sdm: Tensor, target_sdm: Tensor, alpha: float = 2.0) -> Tensor:
@@ -24,17 +23,23 @@ def hausdorff_errors(errors: Tensor, sdm: Tensor, target_sdm: Tensor, alpha: flo
 
 
 class HausdorffLoss(SegmentationLoss):
-    """Karimi and Salcudean's loss: each squared error counts by its distance from both surfaces.
+    """Each squared error counts by its distance from both surfaces.
 
-    It is the mean of `(p - y)² (|d_p|^α + |d_y|^α)` over the voxels and the foreground classes,
-    where `d_p` is the SDM of `p > 0.5` and has no gradient. Where a mask has no surface in the
-    patch, `d` is the distance to the patch's border, the nearest that a surface could be. It grows
+    Karimi and Salcudean, "Reducing the Hausdorff distance in medical image segmentation with
+    convolutional neural networks" (2019). Over the voxels and the foreground classes,
+
+        mean (p - y)² (|d_p|^α + |d_y|^α)
+
+    `d_p` is the SDM of `p > 0.5`, and has no gradient. Where a mask has no surface in the patch,
+    `d` is the distance to the patch's border, the nearest that a surface could be. The loss grows
     with the square of `spacing`, so give it a small weight beside Dice + CE, or calibrate it.
+
+    It takes logits `(B, C, *S)`, and labels or probabilities.
 
     Args:
         alpha: How much more a far error counts. 2 is usual.
         spacing: `(D,)` or `(B, D)`. By default 1.
-        ignore_index: The label of voxels to leave out. For distances they count as background.
+        ignore_index: The label of voxels to leave out. No distance is measured to them.
         sigmoid: Whether each channel is a region of its own, which may overlap the others.
 
     Examples:
@@ -62,7 +67,7 @@ class HausdorffLoss(SegmentationLoss):
     def compute(self, batch: Batch) -> Measured:
         """Each sample's mean."""
         classes, spacing = batch.classes, batch.spacing
-        predicted = batch.distances_of(batch.probabilities(classes) > 0.5)
+        predicted = batch.distances_of(batch.probabilities(classes) > 0.5, known=batch.valid)
         errors = hausdorff_errors(
             batch.errors(classes),
             with_border_as_surface(predicted, spacing),

@@ -7,25 +7,27 @@ from torch import Tensor, nn
 
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import softplus
-from shapeloss.losses.base import Measured, advance_ramp
-from shapeloss.losses.batch import Batch
-from shapeloss.losses.model_stack import ModelLoss
-from shapeloss.losses.structures import Models
+from shapeloss.losses._batch import Batch, Request
+from shapeloss.losses._classes import weigh_classes
+from shapeloss.losses._organs import Models, Organs
+from shapeloss.losses._term import SegmentationLoss, advance_ramp
 from shapeloss.shape_model.teaching.teacher import Teacher
+from shapeloss.sums import voxel_values
 
 
-class PartialLabelLoss(ModelLoss):
+class PartialLabelLoss(SegmentationLoss):
     """Cross-entropy for labels that are mostly `ignore_index`, with a shape model for the rest.
 
-    In each step it completes every sample's labels: it matches the model to the prediction,
-    removes the bias that recent matches share, and anchors the shape at the labels. With `q` as
-    that mask, and `V` as the organ's usual volume in voxels, each sample costs
+    The method is ours. In each step it completes every sample's labels: it matches the model to
+    the prediction, removes the bias that recent matches share, and anchors the shape at the labels.
+    With `q` as that mask, and `V` as the organ's usual volume in voxels, each sample costs
 
-        mean_labelled CE + weight / V · (Σ_labelled CE + Σ_unlabelled Σ_structures BCE(p, q))
+        mean_labelled CE + ramp² weight / V · (Σ_labelled CE + Σ_unlabelled Σ_structures BCE(p, q))
 
-    A sample is completed only if some of the organ is labelled, and most of it is in view. Dense
-    and partial labels may share a batch. Any rotation, mirror image or scaling may come first, if
-    it enlarges as often as it shrinks: the predictions' mean size and shape become the model's.
+    It takes logits `(B, C, *S)`, and labels or probabilities. A sample is completed only if some of
+    the organ is labelled, and most of it is in view. Dense and partial labels may share a batch.
+    Any rotation, mirror image or scaling may come first, if it enlarges as often as it shrinks:
+    the predictions' mean size and shape become the model's. Coarse outputs get the first term.
 
     Args:
         model: A `ShapeModel`, or `{label or labels: ShapeModel}`.
@@ -51,6 +53,7 @@ class PartialLabelLoss(ModelLoss):
         True
     """
 
+    organs: Organs
     steps: Tensor
 
     def __init__(
@@ -64,52 +67,40 @@ class PartialLabelLoss(ModelLoss):
         instances: int | None = None,
         sigmoid: bool = False,
     ) -> None:
-        super().__init__(model, spacing=spacing, ignore_index=ignore_index, sigmoid=sigmoid)
+        super().__init__(spacing=spacing, ignore_index=ignore_index, sigmoid=sigmoid)
+        models = self.hold(model).models
         if not (weight >= 0 and ramp_steps >= 0):
             raise ValueError(
                 f"weight and ramp_steps must be 0 or more, but are {weight} and {ramp_steps}."
             )
         if instances is not None and not (isinstance(instances, Integral) and instances >= 1):
             raise ValueError(f"instances must be a whole number from 1 up, but is {instances!r}.")
-        self.weight, self.ramp_steps = weight, ramp_steps
-        self.teachers = nn.ModuleList(
-            Teacher(m, int(instances or m.instances)) for m in self.stack.models
-        )
+        self.weight, self.ramp_steps, self.instances = weight, ramp_steps, instances
+        self.teachers = nn.ModuleList(Teacher(m, int(instances or m.instances)) for m in models)
         self.register_state("steps", torch.zeros((), dtype=torch.long))
 
-    def compute(self, batch: Batch) -> Measured:
+    def compute(self, batch: Batch) -> Tensor:
         """The loss of the whole batch."""
-        structures, entropy = self.stack.structures(batch), _cross_entropy(batch)
-        sizes = [organ.size for organ in self.stack.organs]
-        odds, truth = (
-            batch.log_odds(structures).split(sizes, 1),
-            batch.truth(structures).split(sizes, 1),
-        )
-        known = torch.ones_like(entropy, dtype=torch.bool) if batch.valid is None else batch.valid
-        costs = []
-        for index, (teacher, own, labels) in enumerate(
-            zip(self.teachers, odds, truth, strict=True)
-        ):
-            masks, holds = teacher(own, labels, known, batch.spacing, self.learning)
-            taught = (softplus(own) - own * masks).sum(1, keepdim=True) * holds
-            total = torch.where(known, entropy, taught).flatten(1).sum(1)
-            costs.append(total * batch.spacing.prod(1) / self.stack.volume[index])
+        values = voxel_values(batch.inputs(Request()))
+        entropy = weigh_classes(values.entropy, values.background_entropy, None, batch)
+        entropy = entropy if batch.sigmoid else entropy.sum(1, keepdim=True)
+        # Each sample is averaged first, so that a dense one does not drown the others.
+        labelled = batch.mean(entropy).mean()
+        if batch.coarse:
+            return labelled
+        summed, costs = entropy.flatten(2).sum(2).mean(1), []
+        organs = zip(self.teachers, self.organs.models, self.organs.by_model(batch), strict=True)
+        every_odds = batch.log_odds(self.organs.structures(batch)).split(self.organs.sizes, 1)
+        for (teacher, model, structures), odds in zip(organs, every_odds, strict=True):
+            known = batch.known(structures)
+            known = torch.ones_like(odds[:, :1], dtype=torch.bool) if known is None else known
+            evidence = known.all(1, keepdim=True)
+            if batch.target.values.is_floating_point() and not batch.sigmoid:
+                evidence = evidence & values.truth.any(1, keepdim=True)  # zeros are padding
+            truth = batch.truth(structures)
+            masks, holds = teacher(odds, truth, evidence, batch.spacing, self.learning)
+            taught = ((softplus(odds) - odds * masks) * (holds & ~known)).flatten(1).sum(1)
+            costs.append((summed + taught) * batch.spacing.prod(1) / model.frame.volume)
         # It rises slowly at first, while the labels alone teach the network where to look.
         ramp = advance_ramp(self.steps, self.ramp_steps, self.learning) ** 2
-        # Each sample is averaged first, so that a dense one does not drown the others.
-        return Measured(batch.mean(entropy).mean() + ramp * self.weight * torch.stack(costs).mean())
-
-    def coarse_total(self, batch: Batch) -> Tensor:
-        """Under `DeepSupervision`, the coarser outputs learn from the labels alone."""
-        return batch.mean(_cross_entropy(batch)).mean()
-
-
-def _cross_entropy(batch: Batch) -> Tensor:
-    """Of each voxel, `(B, 1, *S)`."""
-    logits, values = batch.logits, batch.target.values
-    if batch.sigmoid or len(batch.classes) == 1:
-        odds = batch.log_odds(batch.classes)
-        return (softplus(odds) - odds * batch.truth(batch.classes)).mean(1, keepdim=True)
-    if values.is_floating_point():
-        return -(logits.log_softmax(1) * values).sum(1, keepdim=True)
-    return -logits.log_softmax(1).gather(1, values.long())
+        return labelled + ramp * self.weight * torch.stack(costs).mean()

@@ -1,6 +1,7 @@
 """A loss that needs no labels."""
 
 import math
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,11 +12,10 @@ from shapeloss._utils.logits import read_logits
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import count_voxels
 from shapeloss.geometry.sampling import per_sample
-from shapeloss.losses.base import Measured, advance_ramp
-from shapeloss.losses.batch import Batch, TwoHeadedOutput
-from shapeloss.losses.checkpoints import migrate_models
-from shapeloss.losses.model_stack import ModelLoss
-from shapeloss.losses.structures import Models
+from shapeloss.losses._batch import Batch, TwoHeadedOutput
+from shapeloss.losses._migrations import migrate_models
+from shapeloss.losses._organs import Models, Organs
+from shapeloss.losses._term import SegmentationLoss, advance_ramp
 from shapeloss.shape_model.matching import match_shape
 from shapeloss.shape_model.model import ShapeModel
 from shapeloss.shape_model.organs import LARGE, NARROWEST
@@ -33,14 +33,20 @@ _EXPECTED_DICE, _SURPLUS_DICE, _ALIKE_DICE = 0.5, 0.6, 0.85
 _ENLARGED = 0.6
 
 
-class ShapePriorLoss(ModelLoss):
+class ShapePriorLoss(SegmentationLoss):
     """Penalises predictions that no plausible shape explains, for semi-supervised training.
 
-    It matches the model to each organ of a prediction, as `ShapeModel.refine` does, and takes the
-    cross-entropy against that match, per organ volume. Voxels near the match's surface are left
-    out, so a plausible shape costs nothing and is not drawn towards the mean. A volume below any
-    plausible one costs the logarithm of the shortfall, so predicting nothing is no way out: give it
-    only images that show the organ.
+    The method is ours. It matches the model to each of the `n` organs of a prediction. With that
+    match's SDM `m` in truncations, the log-odds `ℓ`, the voxel's volume `v` and the predicted
+    volume `V`, both in typical organs, and the least plausible volume `V_min`,
+
+        Σ c · softplus(ℓ · sign m) · v / n + relu(log V_min - log V),    c = clamp(4 |m| - 1, 0, 1)
+
+    Voxels near the match's surface are left out, so a plausible shape costs nothing and is not
+    drawn towards the mean. The second term makes predicting nothing no way out: give it only
+    images that show the organ.
+
+    It takes logits `(B, C, *S)`, and reads no labels. Coarse outputs cost nothing.
 
     Args:
         model: A `ShapeModel`, or `{label or labels: ShapeModel}`.
@@ -62,6 +68,7 @@ class ShapePriorLoss(ModelLoss):
         True
     """
 
+    organs: Organs
     steps: Tensor
 
     def __init__(
@@ -74,41 +81,47 @@ class ShapePriorLoss(ModelLoss):
         instances: int | None = None,
         sigmoid: bool = False,
     ) -> None:
-        super().__init__(model, spacing=spacing, sigmoid=sigmoid)
+        super().__init__(spacing=spacing, sigmoid=sigmoid)
+        self.hold(model)
         if not (weight >= 0 and ramp_steps >= 0):
             raise ValueError(
                 f"weight and ramp_steps must be 0 or more, but are {weight} and {ramp_steps}."
             )
-        if instances is not None and not (isinstance(instances, int) and instances >= 1):
+        if instances is not None and not (isinstance(instances, Integral) and instances >= 1):
             raise ValueError(f"instances must be a whole number from 1 up, but is {instances}.")
         self.weight, self.ramp_steps, self.instances = weight, ramp_steps, instances
         self.register_state("steps", torch.zeros((), dtype=torch.long))
 
-    def forward(  # type: ignore[override]
-        self, logits: Tensor | TwoHeadedOutput, *, spacing: Spacing | None = None
+    def forward(
+        self,
+        output: Tensor | TwoHeadedOutput,
+        labels: Tensor | None = None,
+        *,
+        spacing: Spacing | None = None,
+        weight_map: Any = None,
     ) -> Tensor:
-        """The loss of logits `(B, C, *S)`. `spacing` stands in for the constructor's."""
-        logits = read_logits(logits.logits if isinstance(logits, TwoHeadedOutput) else logits)
-        blank = logits.new_zeros(()).expand_as(logits)
-        return super().forward(logits, blank, spacing=spacing)
+        """The loss, a scalar. `labels` may be left out."""
+        if labels is None:
+            logits = read_logits(output.logits if isinstance(output, TwoHeadedOutput) else output)
+            labels = torch.zeros_like(logits if self.sigmoid else logits[:, 0], dtype=torch.uint8)
+        return super().forward(output, labels, spacing=spacing, weight_map=weight_map)
 
-    def compute(self, batch: Batch) -> Measured:
-        """The loss of a batch, whose labels it does not read."""
-        costs, log_odds = [], batch.log_odds(self.stack.structures(batch))
-        sizes = [organ.size for organ in self.stack.organs]
-        for model, own in zip(self.stack.models, log_odds.split(sizes, dim=1), strict=True):
+    def compute(self, batch: Batch) -> Tensor:
+        """The loss of the whole batch."""
+        if batch.coarse:  # too blurred to match
+            return self.idle(batch).values[0, 0]
+        costs, log_odds = [], batch.log_odds(self.organs.structures(batch))
+        for model, own in zip(
+            self.organs.models, log_odds.split(self.organs.sizes, 1), strict=True
+        ):
             model.follow(own)
             most = self.instances or max(model.instances, 2)
             costs.append(_implausibility(model, own, batch.spacing, most))
         ramp = advance_ramp(self.steps, self.ramp_steps, self.learning)
-        return Measured(ramp * self.weight * torch.stack(costs).mean())
-
-    def coarse_total(self, batch: Batch) -> Tensor:
-        """Nothing: a coarse output is too blurred to match, and must not advance the ramp."""
-        return batch.logits.flatten()[:0].sum()
+        return ramp * self.weight * torch.stack(costs).mean()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        models = {f"models.{n}.": model for n, model in enumerate(self.stack.models)}
+        models = {f"models.{n}.": model for n, model in enumerate(self.organs.models)}
         migrate_models(self, state_dict, prefix, models)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 

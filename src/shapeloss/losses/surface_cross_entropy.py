@@ -1,17 +1,14 @@
-"""Cross-entropy that counts most near the true surface. It is ours, and not in either paper."""
-
-from typing import Any
+"""Cross-entropy that counts most near the true surfaces."""
 
 import torch
 from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
-from shapeloss._utils.tensors import join, per_channel, softplus
-from shapeloss.losses.base import Measured
-from shapeloss.losses.batch import Batch, Structures
-from shapeloss.losses.model_stack import ModelStack
-from shapeloss.losses.structures import Models
-from shapeloss.losses.voxel_terms import VoxelLoss
+from shapeloss._utils.tensors import per_channel, softplus
+from shapeloss.losses._batch import Batch, Request
+from shapeloss.losses._classes import weigh_classes
+from shapeloss.losses._organs import Models, Organs
+from shapeloss.losses._term import Measured, SegmentationLoss, read_reach
 
 # What a voxel beyond the reach counts for, beside one on the surface: a false blob still costs.
 _FAR_WEIGHT = 0.1
@@ -19,50 +16,21 @@ _FAR_WEIGHT = 0.1
 _INSIDE_WEIGHT = 1.3
 
 
-def surface_cross_entropy(
-    log_odds: Tensor,
-    truth: Tensor,
-    target_sdm: Tensor,
-    reach: Tensor | float,
-    valid: Tensor | None = None,
-    probabilities: Tensor | None = None,
-) -> Tensor:
-    """`Σ (1 + 0.3 y) (1 - 0.9 min(|d| / reach, 1)) CE(p, y)` over the voxels, `(B, K)`.
+class SurfaceCrossEntropyLoss(SegmentationLoss):
+    """Cross-entropy, mostly near the surfaces between the target's labels.
+
+    This term is ours, after the weight map of Ronneberger et al.'s U-Net. With `d` as a voxel's
+    distance to the nearest one of another label, and `f` as 1 in the foreground,
+
+        mean (1 + 0.3 f) (1 - 0.9 min(d / reach, 1)) CE(p, y)
+
+    It takes logits `(B, C, *S)`, and labels or probabilities. With a sigmoid, each region has its
+    own `d` and `f`.
 
     Args:
-        log_odds: Of `p`, `(B, K, *S)`.
-        truth: `y`, as booleans or from 0 to 1. It gets no gradient.
-        target_sdm: `d`.
-        reach: One length, or a tensor that broadcasts to `d`.
-        valid: Booleans that broadcast likewise: the voxels to count.
-        probabilities: `p`, if it is at hand.
-
-    Examples:
-        >>> zeros = torch.zeros(1, 1, 2)
-        >>> surface_cross_entropy(zeros, zeros, torch.tensor([[[0.0, 9.0]]]), 5.0)  # 1.1 ln 2
-        tensor([[0.7625]])
-    """
-    probabilities = log_odds.sigmoid() if probabilities is None else probabilities
-    with torch.no_grad():
-        floats = truth.detach().to(log_odds.dtype)
-        weight = target_sdm.abs().mul_((_FAR_WEIGHT - 1) / reach).add_(1).clamp_(min=_FAR_WEIGHT)
-        weight.addcmul_(weight, floats, value=_INSIDE_WEIGHT - 1)
-        if valid is not None:
-            weight.mul_(valid)
-    return _SummedCrossEntropy.apply(log_odds, floats, weight, probabilities, truth.detach())
-
-
-class SurfaceCrossEntropyLoss(VoxelLoss):
-    """Each structure's cross-entropy against all else, mostly near its true surface.
-
-    This term is ours, and gives most of `ShapeLoss`'s gradient on a network with one head. See
-    `functional.surface_cross_entropy` for the sum. With models, it is taken per volume of a typical
-    organ, so it is the same at any spacing; without, it is the mean over voxels and classes.
-
-    Args:
-        model: A `ShapeModel`, or `{label or labels: ShapeModel}`, for the structures and their
-            sizes. By default each foreground class is a structure.
-        reach: The distance at which the weight levels off. By default `model.reach`, or 10.
+        model: A `ShapeModel`, or `{label or labels: ShapeModel}`. The sum is then taken per volume
+            of the typical organs, and not per voxel, so it is the same in any field of view.
+        reach: The distance at which the weight levels off: by default 10, or the models' mean.
         spacing: `(D,)` or `(B, D)`. By default that of the fit, or 1.
         ignore_index: The label of voxels to leave out.
         sigmoid: Whether each channel is a region of its own, which may overlap the others.
@@ -74,62 +42,74 @@ class SurfaceCrossEntropyLoss(VoxelLoss):
 
     def __init__(
         self,
-        model: Models | ModelStack | None = None,
+        model: Models | Organs | None = None,
         *,
         reach: float | None = None,
         spacing: Spacing | None = None,
         ignore_index: int = -100,
         sigmoid: bool = False,
     ) -> None:
-        super().__init__(model, reach, spacing=spacing, ignore_index=ignore_index, sigmoid=sigmoid)
+        super().__init__(spacing=spacing, ignore_index=ignore_index, sigmoid=sigmoid)
+        reaches = [] if model is None else [one.reach for one in self.hold(model).models]
+        self.reach = read_reach(reach, reaches)
+
+    def request(self, batch: Batch) -> Request:
+        """The cross-entropy under this term's weights."""
+        return Request(0.0, batch.share(("surface", self.reach), lambda: self._weights(batch)))
 
     def compute(self, batch: Batch) -> Measured:
-        """Each sample's value for each structure."""
-        stack, valid = self.stack, batch.valid
-        if stack is None:
-            voxels = (
-                batch.logits[0, 0].numel() if valid is None else valid.flatten(2).sum(2).clamp(1)
-            )
-            sums = self._sums(batch, batch.classes, self.reaches)
-            return Measured(sums.mean(1, keepdim=True) / voxels, batch.seen)
-        reaches = self.reaches.expand_as(stack.model_of)
-        sums = join(
-            [self._sums(batch, s.structures(batch), reaches[s.rows]) for s in stack.turns(batch)]
-        )
-        organs = stack.per_structure(stack.volume) / batch.spacing.prod(1, keepdim=True)
-        return Measured(sums / organs, batch.seen)
+        """Each sample's value."""
+        sums = batch.sums(self.request(batch))
+        errors = weigh_classes(sums.error, sums.background_error, None, batch).sum(1, keepdim=True)
+        if self.organs is None:
+            counts = batch.voxels.expand_as(sums.error) if batch.sigmoid else batch.voxels
+            return Measured(errors / counts.sum(1, keepdim=True).clamp(min=1), batch.seen)
+        self.organs.by_model(batch)  # refuses wrong labels and units
+        volume = sum([model.frame.volume for model in self.organs.models])
+        return Measured(errors * batch.spacing.prod(1, keepdim=True) / volume, batch.seen)
 
-    def _sums(self, batch: Batch, structures: Structures, reaches: Tensor) -> Tensor:
-        odds, truth = batch.log_odds(structures), batch.membership(structures)
-        sdm = batch.distances(structures, self.reach)
-        reach, probabilities = (
-            per_channel(reaches, sdm),
-            batch.probabilities(structures, masked=False),
-        )
-        return surface_cross_entropy(odds, truth, sdm, reach, batch.valid, probabilities)
+    @torch.no_grad()
+    def _weights(self, batch: Batch) -> Tensor:
+        if batch.sigmoid:
+            inside = batch.inside(batch.classes)
+            return _weights(batch.distances(batch.classes, self.reach).abs(), inside, self.reach)
+        values = batch.target.values
+        labels = values.max(1, keepdim=True).indices if values.is_floating_point() else values
+        # Two labels differ in some bit, so a map for each bit finds every surface exactly.
+        bits = 2 ** torch.arange(len(batch.classes).bit_length(), device=labels.device)
+        masks = (labels & per_channel(bits.to(labels.dtype), labels)).bool()
+        sdm = batch.distances_of(masks, self.reach, batch.valid).abs_()
+        distance = sdm if sdm.shape[1] == 1 else sdm.amin(1, keepdim=True)
+        return _weights(distance, labels.bool(), self.reach)
 
 
-class _SummedCrossEntropy(torch.autograd.Function):
-    """Autograd would make seven temporary volumes of this, and keep three. This keeps one."""
+def surface_cross_entropy(
+    log_odds: Tensor,
+    truth: Tensor,
+    target_sdm: Tensor,
+    reach: Tensor | float,
+    valid: Tensor | None = None,
+) -> Tensor:
+    """The sums `(B, K)` of `SurfaceCrossEntropyLoss`, for `K` structures that each stand alone.
 
-    @staticmethod
-    def forward(
-        odds: Tensor, truth: Tensor, weight: Tensor, probabilities: Tensor, given: Tensor
-    ) -> Tensor:
-        return softplus(odds).addcmul_(odds, truth, value=-1).mul_(weight).flatten(2).sum(2)
+    Args:
+        log_odds: Of `p`, `(B, K, *S)`.
+        truth: `y`, as booleans or from 0 to 1.
+        target_sdm: Its signed distances.
+        reach: One length, or a tensor that broadcasts to those.
+        valid: Booleans that broadcast likewise: the voxels to count.
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[2:])
+    Examples:
+        >>> zeros = torch.zeros(1, 1, 2)
+        >>> surface_cross_entropy(zeros, zeros, torch.tensor([[[0.0, 9.0]]]), 5.0)  # 1.1 ln 2
+        tensor([[0.7625]])
+    """
+    truth = truth.detach().to(log_odds.dtype)
+    weights = _weights(target_sdm.detach().abs(), truth, reach) * (1 if valid is None else valid)
+    return (weights * (softplus(log_odds) - log_odds * truth)).flatten(2).sum(2)
 
-    @staticmethod
-    def backward(ctx: Any, by_sums: Tensor) -> tuple[Tensor | None, ...]:
-        weight, probabilities, truth = ctx.saved_tensors
-        slope = torch.add(probabilities, truth, alpha=-1).mul_(weight)
-        return (
-            slope.mul_(by_sums.view(*by_sums.shape, *[1] * (slope.ndim - 2))),
-            None,
-            None,
-            None,
-            None,
-        )
+
+def _weights(distance: Tensor, inside: Tensor, reach: Tensor | float) -> Tensor:
+    """In the place of `distance`."""
+    weights = distance.mul_((_FAR_WEIGHT - 1) / reach).add_(1).clamp_(min=_FAR_WEIGHT)
+    return weights.addcmul_(weights, inside, value=_INSIDE_WEIGHT - 1)

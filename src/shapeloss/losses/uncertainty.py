@@ -1,9 +1,9 @@
-"""Homoscedastic uncertainty weighting (Boussaid et al., eq. 6)."""
+"""Homoscedastic uncertainty weighting."""
 
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -12,35 +12,45 @@ from torch import Tensor, nn
 from shapeloss._utils.checks import Problem, gate
 from shapeloss._utils.module import Module
 from shapeloss._utils.tensors import autocast_off, average, to_float32
+from shapeloss.losses._checkpoints import Signature
+from shapeloss.losses._migrations import migrate_variances
+
+Terms: TypeAlias = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
 # Training calls without an optimiser step, far beyond any gradient accumulation.
 _PATIENCE = 100
 
 
 class UncertaintyWeighting(Module):
-    """Balances any loss terms: `Σ Lᵢ / σᵢ² + log σᵢ²`.
+    """Balances any loss terms, by a variance for each.
 
-    The variances change only in training mode with gradients enabled, and stay equal across DDP
-    ranks without a wrapper. The total may be negative, so log and select on the plain terms.
+    Kendall, Gal and Cipolla, "Multi-task learning using uncertainty to weigh losses" (2018), as in
+    Boussaid et al., eq. 6:
+
+        Σ Lᵢ / σᵢ² + log σᵢ²
+
+    It takes `N` terms that are not negative: a dict or a list, whose entries are averaged if they
+    are no scalars; or a tensor `(N,)` or `(B, N)`. The total may be negative, so log and select on
+    the plain terms. The variances stay equal across DDP ranks without a wrapper.
 
     Args:
-        num_terms: How many terms there are.
+        num_terms: The terms' names, or their number.
         mode: `"learnable"` is the paper's: add `self.parameters()` to the optimiser. `"running"`
-            has no parameters: it sets `σᵢ²` to a running mean of `Lᵢ`, which is eq. 6's optimum.
+            has no parameters. In training mode with gradients enabled, it sets `σᵢ²` to a running
+            mean of `Lᵢ`, which is eq. 6's optimum.
         floor: Added to every `σᵢ²`, since eq. 6 has no minimum for a term that is 0. It bounds
             the weights, by default at 10,000.
         momentum: The share of each call in the running means; by default they span 50 calls.
 
     Attributes:
-        log_variances: `log(σᵢ² - floor)`, as of the last training call.
-        nudge: The learnable mode's parameter. Each training call moves what the optimiser has added
-            to it into `log_variances`, which leaves weight decay nothing to shrink.
+        names: The terms' names, or `None`.
+        log_variances: `log(σᵢ² - floor)`. If learnable, it is the one parameter.
         synchronize: Whether to average over the ranks of `torch.distributed`. Turn it off if they
             train different networks.
 
     Examples:
-        >>> weighting = UncertaintyWeighting(2, mode="running")
-        >>> total = weighting(torch.tensor([0.5, 4.0]))
+        >>> weighting = UncertaintyWeighting(["seg", "sdm"], mode="running")
+        >>> total = weighting({"seg": torch.tensor(0.5), "sdm": torch.tensor(4.0)})
         >>> weighting.weights.round(decimals=2)
         tensor([2.0000, 0.2500])
     """
@@ -50,45 +60,51 @@ class UncertaintyWeighting(Module):
 
     def __init__(
         self,
-        num_terms: int,
+        num_terms: Sequence[str] | int,
         *,
         mode: Literal["learnable", "running"] = "learnable",
         floor: float = 1e-4,
         momentum: float = 0.02,
     ) -> None:
         super().__init__()
+        self.names = _read_names(num_terms)
+        count = len(num_terms) if isinstance(num_terms, Sequence) else num_terms
         if mode not in ("learnable", "running"):
             raise ValueError(f"mode must be 'learnable' or 'running', but is {mode!r}.")
-        if not (num_terms >= 1 and 0 < floor < 1 and 0 < momentum <= 1):
+        if not (count >= 1 and 0 < floor < 1 and 0 < momentum <= 1):
             raise ValueError(
                 "num_terms must be at least 1, floor in (0, 1) and momentum in (0, 1], "
-                f"but they are {num_terms}, {floor} and {momentum}."
+                f"but they are {count}, {floor} and {momentum}."
             )
-        self.floor, self.momentum, self.synchronize = floor, momentum, True
-        self.register_state("log_variances", torch.full((num_terms,), math.log1p(-floor)))
-        # How full each running mean is, so that the first values are not dragged towards 1.
-        self.register_state("history", torch.zeros(num_terms))
-        self.nudge = nn.Parameter(torch.zeros(num_terms)) if mode == "learnable" else None
+        self.mode, self.floor, self.momentum, self.synchronize = mode, floor, momentum, True
+        self.signature = self.names and Signature(terms=self.names)
+        start = torch.full((count,), math.log1p(-floor))
+        if mode == "learnable":
+            self.log_variances = nn.Parameter(start)
+        else:
+            self.register_state("log_variances", start)
+            # How full each running mean is, so that the first values are not dragged towards 1.
+            self.register_state("history", torch.zeros(count))
         self._calls = 0
 
     @property
     def weights(self) -> Tensor:
-        """The weights `1 / σᵢ²`, detached."""
-        return (-self._log_variances()).exp().detach()
+        """The weights `1 / σᵢ²`, detached, in the order of the terms."""
+        return 1 / self._variances().detach()
 
-    def forward(self, terms: Tensor | Sequence[Tensor], used: Tensor | None = None) -> Tensor:
+    def forward(self, terms: Terms, used: Tensor | None = None) -> Tensor:
         """The calibrated sum of `terms`.
 
         Args:
-            terms: `(N,)`, `N` scalars, or `(B, N)` to be averaged over the batch. Not negative.
-            used: Booleans of that shape. A term that no sample uses drops out, logarithm and all.
+            terms: As above.
+            used: Booleans `(N,)`, or shaped like a tensor of terms. A term that no sample uses
+                drops out, logarithm and all.
         """
         return self.calibrate(terms, used).sum()
 
-    def calibrate(self, terms: Tensor | Sequence[Tensor], used: Tensor | None = None) -> Tensor:
+    def calibrate(self, terms: Terms, used: Tensor | None = None) -> Tensor:
         """Like `forward`, but returns the `N` calibrated terms."""
-        terms = to_float32(terms if isinstance(terms, Tensor) else torch.stack(list(terms)))
-        count = len(self.log_variances)
+        terms, count = self._stack(terms), len(self.log_variances)
         used = torch.ones_like(terms, dtype=torch.bool) if used is None else used
         if terms.ndim not in (1, 2) or terms.shape[-1] != count or used.shape != terms.shape:
             raise ValueError(
@@ -108,28 +124,41 @@ class UncertaintyWeighting(Module):
         if self.training and torch.is_grad_enabled():
             if self.synchronize and dist.is_available() and dist.is_initialized():
                 shared_means, anywhere = _average_over_ranks(shared_means, counts)
-            self._adapt(shared_means, anywhere)
+            if self.mode == "running":
+                self._adapt(shared_means, anywhere)
+            elif not torch.compiler.is_compiling():
+                self._warn_if_never_stepped()
 
-        log_variances = self._log_variances().to(means)
-        variances = log_variances.exp()
+        variances = self._variances().to(means.dtype)
         # The network's gradient comes from this rank's terms; the variances' from all ranks'.
-        local = torch.addcdiv(log_variances.detach() * present, means, variances.detach())
-        if self.nudge is None:
+        local = torch.addcdiv(variances.detach().log() * present, means, variances.detach())
+        if self.mode == "running":
             return local
-        shared = (shared_means / variances + log_variances) * anywhere
+        shared = (shared_means / variances + variances.log()) * anywhere
         return local + (shared - shared.detach())
 
-    def _log_variances(self) -> Tensor:
-        free = self.log_variances
-        if self.nudge is not None:
-            free = free + self.nudge.to(free)
-        return torch.logaddexp(free.clone(), torch.full_like(free, math.log(self.floor)))
+    def extra_repr(self) -> str:
+        """The terms, and the options that were set."""
+        terms = str(list(self.names) if self.names else len(self.log_variances))
+        return ", ".join(filter(None, [terms, super().extra_repr()]))
+
+    def _stack(self, terms: Terms) -> Tensor:
+        if isinstance(terms, Tensor):
+            return to_float32(terms)
+        if isinstance(terms, Mapping):
+            if set(terms) != set(self.names or ()):
+                raise ValueError(
+                    f"The terms are named {list(terms)}, but this weighting has the names "
+                    f"{self.names}. Build it as UncertaintyWeighting({list(terms)})."
+                )
+            terms = [terms[name] for name in self.names or ()]
+        return torch.stack([to_float32(term).mean() for term in terms])
+
+    def _variances(self) -> Tensor:
+        return self.log_variances.exp() + self.floor
 
     @torch.no_grad()
     def _adapt(self, means: Tensor, present: Tensor) -> None:
-        if self.nudge is not None:
-            self._absorb(self.nudge)
-            return
         # One overflow or one bad batch must not poison the weights for good.
         usable, history = present & (means < math.inf), self.history
         history.addcmul_(1 - history, usable, value=self.momentum)
@@ -138,20 +167,31 @@ class UncertaintyWeighting(Module):
             torch.where(usable, mean.clamp_(min=1e-30).log_(), self.log_variances)
         )
 
-    def _absorb(self, nudge: nn.Parameter) -> None:
-        self.log_variances.add_(nudge.to(self.log_variances))
-        nudge.zero_()
-        if torch.compiler.is_compiling():
-            return
+    def _warn_if_never_stepped(self) -> None:
         self._calls += 1
+        gradient = self.log_variances.grad
         # This waits for the device, but only once in a run.
-        waiting = self._calls == _PATIENCE and nudge.grad is not None and nudge.grad.any()
+        waiting = self._calls == _PATIENCE and gradient is not None and gradient.any()
         if waiting and (self.log_variances == math.log1p(-self.floor)).all():
             warnings.warn(
                 "The uncertainty weights are learnable, but no optimiser updates them. Add the "
                 "criterion's parameters() to the optimiser, or use the 'running' mode.",
                 stacklevel=2,
             )
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if self.signature:
+            self.signature.verify(state_dict, prefix + "signature.")
+        migrate_variances(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _read_names(terms: Sequence[str] | int) -> tuple[str, ...] | None:
+    if not isinstance(terms, Sequence):
+        return None
+    if isinstance(terms, str) or len({n for n in terms if isinstance(n, str)}) != len(terms):
+        raise ValueError(f"The terms' names must be a list of distinct strings, not {terms!r}.")
+    return tuple(terms)
 
 
 def _average_over_ranks(means: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

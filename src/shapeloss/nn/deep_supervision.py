@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from shapeloss._utils.module import Module
-from shapeloss._utils.tensors import strip_metadata
-from shapeloss.losses.batch import TwoHeadedOutput
+from shapeloss._utils.tensors import is_readable, strip_metadata
+from shapeloss.losses._batch import TwoHeadedOutput
 
 
 class DeepSupervision(Module):
@@ -17,13 +17,15 @@ class DeepSupervision(Module):
 
     It takes a list of outputs, as from nnU-Net and MONAI's `SegResNetDS`; outputs stacked as
     `(B, depths, C, *S)`, as from MONAI's `DynUNet`; and one output, as all give in evaluation. The
-    target is a list too, or one tensor, which is shrunk to each output by nearest neighbours.
+    target is a list too, or one tensor, which is shrunk to each output by nearest neighbours. A
+    coarse voxel is ignored only if all of its voxels are, so sparse labels reach every depth.
 
     The library's losses measure a coarse output at its own, larger spacing. A `CompositeLoss`,
     such as `ShapeLoss`, acts whole on the finest output, and with its base alone on the others.
 
     Args:
-        loss: Any loss. Keywords of a call, such as `spacing`, reach it at the finest depth.
+        loss: Any loss. Keywords of a call reach it at the finest depth. `spacing` and
+            `weight_map` reach the library's losses at every depth.
         weights: One per depth, used as given. By default they halve with depth and sum to 1.
         spatial_dims: 2 or 3, for the shapes in which a 2D stack looks like one 3D output. A
             `ShapeLoss` knows it.
@@ -64,7 +66,7 @@ class DeepSupervision(Module):
                 f"The finest output must come first, but they have {sizes} voxels. Reverse them."
             )
         if isinstance(target, Tensor):
-            targets = [target, *(_shrink(target, level) for level in levels[1:])]
+            targets = [target, *(self._shrink(target, level) for level in levels[1:])]
         else:
             targets = list(target)
         finest = levels[0]
@@ -83,14 +85,35 @@ class DeepSupervision(Module):
         # A depth of weight 0 stays in the graph, or DDP would wait for its layer's gradient.
         total = weights[0] * self.loss(finest, targets[0], **options)
         for weight, level, truth in zip(weights[1:], levels[1:], targets[1:], strict=True):
-            total = total + weight * self._coarse(level, truth, levels[0], options.get("spacing"))
+            total = total + weight * self._coarse(level, truth, levels[0], options)
         return total
 
-    def _coarse(self, logits: Tensor, target: Tensor, finest: Tensor, spacing: Any) -> Tensor:
+    def _coarse(self, logits: Tensor, target: Tensor, finest: Tensor, options: Any) -> Tensor:
         if not hasattr(self.loss, "coarse"):
             return self.loss(logits, target)
-        zoom = [finest.shape[axis] / logits.shape[axis] for axis in range(2, logits.ndim)]
-        return self.loss.coarse(logits, target, zoom, spacing)
+        size, spacing = tuple(finest.shape[2:]), options.get("spacing")
+        return self.loss.coarse(logits, target, size, spacing, options.get("weight_map"))
+
+    def _shrink(self, target: Tensor, logits: Tensor) -> Tensor:
+        """Each coarse voxel takes its labelled voxel nearest the centre, one axis at a time."""
+        target, ignored = strip_metadata(target), getattr(self.loss, "ignore_index", -100)
+        # In uint8, -100 equals 156.
+        dense = ignored is None or (ignored < 0 and not target.dtype.is_signed)
+        dense = dense or (is_readable(target) and not (target == ignored).any())
+        together = target.ndim == logits.ndim and not getattr(self.loss, "sigmoid", False)
+        for axis in range(target.ndim + 2 - logits.ndim, target.ndim):
+            fine, coarse = target.shape[axis], logits.shape[axis - target.ndim]
+            if fine == coarse:
+                continue
+            order = _central_first(fine, coarse, target.device)[:, : 1 if dense else None]
+            target = target.index_select(axis, order.flatten()).unflatten(axis, order.shape)
+            if not dense:
+                labelled = target != ignored
+                labelled = labelled.all(1, keepdim=True) if together else labelled
+                first = labelled.view(torch.uint8).max(axis + 1, keepdim=True).indices
+                target = target.take_along_dim(first, axis + 1)
+            target = target.squeeze(axis + 1)
+        return target
 
     def _split(self, logits: Any, target: Tensor) -> list[Any]:
         if isinstance(logits, (list, tuple)) and logits:
@@ -111,12 +134,10 @@ class DeepSupervision(Module):
         return list(logits.unbind(1)) if stacked else [logits]
 
 
-def _shrink(target: Tensor, logits: Tensor) -> Tensor:
-    """Nearest neighbours, by indexing, which keeps every label and every type as it is."""
-    target = strip_metadata(target)
-    for axis in range(2 - logits.ndim, 0):
-        fine, coarse = target.shape[axis], logits.shape[axis]
-        if fine != coarse:
-            centres = (2 * torch.arange(coarse, device=target.device) + 1) * fine // (2 * coarse)
-            target = target.index_select(axis, centres)
-    return target
+def _central_first(fine: int, coarse: int, device: torch.device) -> Tensor:
+    """For each coarse voxel of an axis, its fine voxels `(coarse, n)`, from the centre outwards."""
+    index = torch.arange(coarse, device=device)[:, None]
+    steps = torch.arange(-(-fine // coarse) + 1, device=device)
+    offsets = (steps + 1) // 2 * (1 - 2 * (steps % 2))  # 0, -1, 1, -2, ...
+    centres = (2 * index + 1) * fine // (2 * coarse)
+    return (centres + offsets).clamp(index * fine // coarse, ((index + 1) * fine - 1) // coarse)

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shapeloss._utils.tensors import to_float32
-from shapeloss.losses.batch import TwoHeadedOutput
-from shapeloss.losses.structures import Models, read_organs
-from shapeloss.losses.voxel_terms import DEFAULT_REACH
+from shapeloss.losses._batch import TwoHeadedOutput
+from shapeloss.losses._organs import Models, Organs
+from shapeloss.losses._term import DEFAULT_REACH
 
 Convolution = nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
@@ -50,9 +50,8 @@ class WithDistanceHead(nn.Module):
         super().__init__()
         self.units = [DEFAULT_REACH] * maps
         if model is not None:
-            self.units = [
-                o.model.frame.truncation for o in read_organs(model) for _ in range(o.size)
-            ]
+            organs = Organs(model)
+            self.units = organs.per_structure([one.frame.truncation for one in organs.models])
         convolutions = {n: m for n, m in net.named_modules() if isinstance(m, Convolution)}
         self.layer = _find_layer(net, convolutions, example) if layer is None else layer
         if self.layer not in convolutions:

@@ -13,7 +13,7 @@ from shapeloss.shape_model.orientation import OrientationSearch
 from shapeloss.shape_model.pose_network import PoseNetwork
 
 # The second pass corrects what the first left, which a third hardly improves on.
-_NETWORK_PASSES = 2
+NETWORK_PASSES = 2
 
 
 class Placement(NamedTuple):
@@ -31,6 +31,13 @@ class Placement(NamedTuple):
     moments: Moments
     rotation: Tensor
     overlap: Tensor
+
+
+def occupancy(sdm: Tensor, step: Tensor | float) -> Tensor:
+    """The soft mask `(B, 1, *S)` of all structures together, whose edge is about `step` wide."""
+    masks = torch.sigmoid(sdm * (-4 / step))
+    # Where two structures meet, each holds half of a voxel.
+    return masks if sdm.shape[1] == 1 else masks.sum(1, keepdim=True).clamp(max=1)
 
 
 class SpatialTransformer(nn.Module):
@@ -93,10 +100,7 @@ class SpatialTransformer(nn.Module):
                 function of `sdm`; without it, the best fit chooses.
         """
         if moments is None:
-            occupancy = torch.sigmoid(sdm * (-4 / self.frame.step))
-            if sdm.shape[1] > 1:  # where two structures meet, each holds half of a voxel
-                occupancy = occupancy.sum(1, keepdim=True).clamp(max=1)
-            moments = measure_moments(occupancy, spacing)
+            moments = measure_moments(occupancy(sdm, self.frame.step), spacing)
         if self.search is None:
             return self._fixed(moments)
         if like is None:
@@ -107,7 +111,7 @@ class SpatialTransformer(nn.Module):
         pose = Pose(rotation, moments.centroid, ball_radius(moments) / self.frame.radius)
         if self.network is not None:
             union = sdm if sdm.shape[1] == 1 else sdm.amin(1, keepdim=True)
-            for _ in range(_NETWORK_PASSES):
+            for _ in range(NETWORK_PASSES):
                 pose = pose.compose(self.correction(union, spacing, pose))
         return Placement(pose, moments, rotation, overlap)
 

@@ -3,7 +3,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from shapeloss.losses._checkpoints import read_facts
+from shapeloss.losses._migrations import carry_over, format_1_names
 from shapeloss.losses.shape import ShapeLoss
 
 _KEY = "shape_loss"
@@ -17,35 +20,39 @@ def save_with(optimizer: torch.optim.Optimizer, loss: ShapeLoss) -> None:
 
     def load(_: Any, state: dict[str, Any]) -> None:
         if "0.steps" in state[_KEY]:
-            _migrate(state, loss)
+            state[_KEY] = _join_format_1(state[_KEY])
+        if "weighting.nudge" in state[_KEY]:
+            _migrate_momentum(state, loss)
         loss.load_state_dict(state.pop(_KEY))
 
     optimizer.register_state_dict_post_hook(save)
     optimizer.register_load_state_dict_pre_hook(load)
 
 
-def _migrate(state: dict[str, Any], loss: ShapeLoss) -> None:
+def _join_format_1(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Format 1 had one `ShapeLoss` per structure. Join them into a format 1 loss of them all."""
-    joined: dict[str, torch.Tensor] = {}
-    for key, tensor in state[_KEY].items():
+    joined: dict[str, Tensor] = {}
+    for key, tensor in stored.items():
         index, name = key.split(".", 1)
         name = name.replace("structures.0.", f"structures.{index}.")
         joined[name] = (
             torch.cat([joined[name], tensor]) if name in joined and tensor.ndim else tensor
         )
-    state[_KEY] = joined
-    if "weighting.nudge" in joined:  # and so one parameter per structure, each with its momentum
-        *others, group = state["param_groups"]
-        kept = dict(state["state"])
-        momenta = [kept.pop(index) for index in group["params"] if index in kept]
-        if momenta:
-            kept[group["params"][0]] = {
-                name: loss.from_model_order(torch.cat([own[name] for own in momenta]))
-                if value.ndim
-                else value
-                for name, value in momenta[0].items()
-            }
-        state["state"], state["param_groups"] = (
-            kept,
-            [*others, group | {"params": group["params"][:1]}],
-        )
+    return joined
+
+
+def _migrate_momentum(state: dict[str, Any], loss: ShapeLoss) -> None:
+    """Older learnable variances had other names, and in format 1 a parameter per structure."""
+    facts, count = read_facts(state[_KEY], "signature."), len(state[_KEY]["weighting.nudge"])
+    names = format_1_names(loss, count) if facts is None else facts["terms"]
+    *others, group = state["param_groups"]
+    kept = dict(state["state"])
+    if momenta := [kept.pop(index) for index in group["params"] if index in kept]:
+        kept[group["params"][0]] = {
+            name: carry_over(torch.cat([own[name] for own in momenta]), names, loss.names)
+            if value.ndim
+            else value
+            for name, value in momenta[0].items()
+        }
+    state["state"] = kept
+    state["param_groups"] = [*others, group | {"params": group["params"][:1]}]

@@ -67,8 +67,6 @@ class StockPlusShape(Module):
         """Each structure's `ShapeLoss.coverage` since the last call."""
         shares = self.shape.coverage(reset=True).items()
         return {
-            labels: {
-                k.removeprefix(organ.prefix): v for k, v in shares if k.startswith(organ.prefix)
-            }
-            for labels, organ in zip(self.structures, self.shape.stack.organs, strict=True)
+            labels: {k.removeprefix(prefix): v for k, v in shares if k.startswith(prefix)}
+            for labels, prefix in zip(self.structures, self.shape.organs.prefixes, strict=True)
         }

@@ -14,15 +14,18 @@ Require = Callable[..., None]
 
 # Interpolation and softmax overshoot by a rounding error; in half precision, so does a sum.
 _CEILING, _CEILING_OF_SUM = 1 + 1e-5, 1.05
+# Files that scale their values store the label 1 as 0.988, say.
+_LABEL_TOLERANCE = 0.05
 
 
 class Target(NamedTuple):
     """A checked target.
 
     Attributes:
-        values: Integer labels `(B, 1, *S)`, or float probabilities shaped like the logits.
-            Ignored voxels hold 0.
-        valid: Booleans `(B, 1, *S)`, false where ignored; `None` if known to be all true.
+        values: Labels `(B, 1, *S)` in `uint8` or `int32`, or float probabilities shaped like the
+            logits. Ignored voxels hold 0.
+        valid: Booleans `(B, 1, *S)`, false where ignored; with a sigmoid, one channel for each
+            region. `None` if known to be all true.
     """
 
     values: Tensor
@@ -30,7 +33,7 @@ class Target(NamedTuple):
 
 
 def read_target(
-    target: Tensor, logits: Tensor, ignore_index: int, sigmoid: bool, require: Require
+    target: Tensor | None, logits: Tensor, ignore_index: int, sigmoid: bool, require: Require
 ) -> Target:
     """Read labels `(B, *S)` or `(B, 1, *S)`, or probabilities shaped like `logits`."""
     if not isinstance(target, Tensor):
@@ -41,62 +44,65 @@ def read_target(
         raise ValueError(
             f"The logits are on {logits.device} but the target is on {target.device}. Move it."
         )
-    target = strip_metadata(target)
+    given, target = tuple(target.shape), strip_metadata(target)
     batch, channels, *size = logits.shape
+    if target.shape == (batch, *size):
+        target = target.unsqueeze(1)
     if target.shape == logits.shape and (channels > 1 or target.is_floating_point()):
-        truth = _read_probabilities(target.to(logits.dtype), ignore_index, sigmoid, require)
-        if not sigmoid:
-            totals = truth.values.detach().sum(1)
-            require(totals <= _CEILING_OF_SUM, Problem.OVERLAP, totals)
-        return truth
+        keeps_type = target.is_floating_point() and target.dtype != torch.float64
+        values = target if keeps_type else target.to(torch.promote_types(logits.dtype, torch.float))
+        return _read_probabilities(values, ignore_index, sigmoid, require)
     if sigmoid and channels > 1:
         raise ValueError(
             f"With sigmoid=True the target needs one channel per region, {tuple(logits.shape)}, "
-            f"but has the shape {tuple(target.shape)}. Stack each region's mask."
+            f"but has the shape {given}. Stack each region's mask."
         )
-    if target.shape == (batch, *size):
-        target = target.unsqueeze(1)
     if target.shape != (batch, 1, *size):
         raise ValueError(
             f"For logits of shape {tuple(logits.shape)} the target must be labels of shape "
             f"{(batch, *size)} or {(batch, 1, *size)}, or probabilities shaped like the logits, "
-            f"but has the shape {tuple(target.shape)}."
+            f"but has the shape {given}."
         )
-    return _read_labels(target, count_classes(logits), ignore_index, require)
+    return _read_labels(target.detach(), count_classes(logits), ignore_index, require)
 
 
 def _read_labels(labels: Tensor, classes: int, ignore_index: int, require: Require) -> Target:
+    narrow = torch.uint8 if classes < 256 else torch.int32
     if labels.is_floating_point():
-        labels = labels.detach().float().round()
-    elif labels.dtype == torch.bool:
-        labels = labels.to(torch.uint8)
+        given, labels = labels, labels.float().round()
+        fractions = (given - labels).abs_()
+        if not _surely_within(fractions, _LABEL_TOLERANCE):
+            require(fractions <= _LABEL_TOLERANCE, Problem.FRACTION, given)
     elif labels.dtype in (torch.uint16, torch.uint32, torch.uint64):
         labels = labels.long()  # torch stores these types, but hardly computes in them
-    # A narrow type wraps what it is compared with: in uint8, -100 equals 156.
-    narrow = labels.element_size() < 4
     if not 0 <= ignore_index < classes and _surely_within(labels, classes - 1):
-        widen = labels.is_floating_point() or (narrow and classes > 127)
-        return Target(labels.int() if widen else labels, None)
-    labels = labels.int() if narrow else labels
+        return Target(labels.to(narrow), None)
+    # A narrow type wraps what it is compared with: in uint8, -100 equals 156.
+    labels = labels.int() if labels.element_size() < 4 else labels
     valid = labels != ignore_index
-    kept = labels * valid
-    allowed = (kept.nan_to_num() if kept.is_floating_point() else kept).clamp(0, classes - 1)
-    require(allowed == kept, Problem.LABEL, labels, classes - 1)
-    return Target(allowed.int() if allowed.is_floating_point() else allowed, valid)
+    allowed = (labels.nan_to_num() if labels.is_floating_point() else labels).clamp(0, classes - 1)
+    require((allowed == labels) >= valid, Problem.LABEL, labels, classes - 1)
+    return Target(allowed.to(narrow) * valid, valid)
 
 
 def _read_probabilities(
     values: Tensor, ignore_index: int, sigmoid: bool, require: Require
 ) -> Target:
-    if ignore_index not in (0, 1) and _surely_within(values, _CEILING):
-        return Target(values, None)
-    if ignore_index in (0, 1) and not sigmoid:
-        valid = values.argmax(1, keepdim=True) != ignore_index
-    else:
-        valid = (values != ignore_index).all(1, keepdim=True)
-    in_range = (values >= 1 - _CEILING) & (values <= _CEILING)
-    require(in_range | ~valid, Problem.PROBABILITY, values)
-    return Target(torch.where(in_range & valid, values, 0.0), valid)
+    valid = None
+    if ignore_index in (0, 1) or not _surely_within(values, _CEILING):
+        if sigmoid:
+            valid = values != ignore_index
+        elif ignore_index in (0, 1):
+            valid = values.argmax(1, keepdim=True) != ignore_index
+        else:
+            valid = (values != ignore_index).all(1, keepdim=True)
+        in_range = (values >= 1 - _CEILING) & (values <= _CEILING)
+        require(in_range | ~valid, Problem.PROBABILITY, values)
+        values = torch.where(in_range & valid, values, 0.0)
+    if not sigmoid:
+        totals = values.detach().sum(1)
+        require(totals <= _CEILING_OF_SUM, Problem.OVERLAP, totals)
+    return Target(values, valid)
 
 
 def _surely_within(values: Tensor, highest: float) -> bool:

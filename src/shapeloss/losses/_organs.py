@@ -1,0 +1,133 @@
+"""The `model` argument that the shape losses share, and which classes each model describes."""
+
+import copy
+import uuid
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from shapeloss._utils.checks import Problem
+from shapeloss._utils.logits import read_structure
+from shapeloss._utils.spacing import Spacing
+from shapeloss.losses._batch import Batch
+from shapeloss.shape_model.inputs import in_right_units, spacing_or_default
+from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.structures import Structures
+
+Models: TypeAlias = ShapeModel | Mapping[Any, ShapeModel]
+"""One model, or `{label or tuple of labels: model}`."""
+
+
+class Organs:
+    """`M` models with `K` structures in all. The caller's models are never moved or changed.
+
+    Attributes:
+        models: Private copies. They are no submodules, so one must `follow` the input before use.
+        sizes: The number of structures of each.
+        prefixes: What the names of each model's values start with, such as `"1+2/"`.
+        key: Under which terms share their work on these models.
+    """
+
+    def __init__(self, model: Models) -> None:
+        keyed = list(model.items()) if isinstance(model, Mapping) else [(None, model)]
+        self.models = [_private_copy(one) for _, one in keyed]
+        self.sizes = [one.basis.shape[0] for one in self.models]
+        self._named = [
+            _name_structures(key, size) if isinstance(model, Mapping) else None
+            for (key, _), size in zip(keyed, self.sizes, strict=True)
+        ]
+        self.prefixes = ["" if named is None else _prefix(unite(named)) for named in self._named]
+        if len({one.frame.dims for one in self.models}) != 1:
+            raise ValueError("model must hold at least one ShapeModel, and not mix 2D with 3D.")
+        if len(set(self.prefixes)) != len(self.prefixes):
+            raise ValueError(f"model names one set of labels twice: {[key for key, _ in keyed]}.")
+        self.dims, self.key = self.models[0].frame.dims, uuid.uuid4().hex
+        self.reach = max(one.reach for one in self.models)
+
+    def __repr__(self) -> str:
+        pairs = zip(self.prefixes, self.models, strict=True)
+        return f"<{'; '.join(p.replace('/', ': ') + model.extra_repr() for p, model in pairs)}>"
+
+    @property
+    def structure_prefixes(self) -> list[str]:
+        """What the names of each structure's values start with."""
+        prefixes: list[str] = []
+        for model, named, size, prefix in zip(
+            self.models, self._named, self.sizes, self.prefixes, strict=True
+        ):
+            prefixes += [prefix] if size == 1 else map(_prefix, named or model.structures or ())
+        return prefixes
+
+    def per_structure(self, values: list[float]) -> list[float]:
+        """Repeat each model's value for each of its structures."""
+        return [value for value, size in zip(values, self.sizes, strict=True) for _ in range(size)]
+
+    def by_model(self, batch: Batch) -> list[Structures]:
+        """The classes of this batch's logits that make up each model's structures."""
+        self.require_units(batch)
+        return [self._structures(index, batch) for index in range(len(self.models))]
+
+    def structures(self, batch: Batch) -> Structures:
+        """The same for all `K` structures in a row."""
+        return tuple(labels for own in self.by_model(batch) for labels in own)
+
+    def spacing(self) -> Spacing:
+        """The spacing that all the fitted masks had."""
+        first: Any = spacing_or_default(self.models[0], None)
+        for model in self.models[1:]:
+            other: Any = spacing_or_default(model, None)
+            if max([abs(first[axis] / other[axis] - 1) for axis in range(self.dims)]) > 1e-4:
+                raise ValueError("The models were fitted at different spacings, so pass spacing=.")
+        return first
+
+    def require_units(self, batch: Batch) -> None:
+        """Refuse a spacing at which the image could not show an organ at all."""
+
+        def require() -> None:
+            usable = in_right_units(self.models, batch.spacing, batch.raw.shape[2:])
+            batch.require(usable, Problem.UNITS, batch.spacing.amin(1), self.models[0].frame.radius)
+
+        batch.share(("units", self.key), require)
+
+    def _structures(self, index: int, batch: Batch) -> Structures:
+        count, structures = len(batch.classes), self._named[index]
+        if structures is None:
+            if self.sizes[index] == count and (batch.sigmoid or count == 1):
+                return batch.classes
+            structures = self.models[index].structures or (unite(batch.classes),)
+        if unite(structures)[-1] > count:
+            raise ValueError(
+                f"These logits allow labels from 1 to {count}, but a shape model describes "
+                f"{unite(structures)}. Pass {{label: model}}, numbered by the network's classes."
+            )
+        return structures
+
+
+def unite(structures: Structures) -> tuple[int, ...]:
+    """All their labels, sorted."""
+    return tuple(sorted({label for labels in structures for label in labels}))
+
+
+def _name_structures(key: Any, count: int) -> Structures:
+    if count == 1:
+        return (read_structure(key),)
+    if np.isscalar(key) or len(key) != count:
+        raise ValueError(
+            f"A model of {count} structures needs a key with one entry for each, not {key!r}."
+        )
+    return tuple(read_structure(labels) for labels in key)
+
+
+def _private_copy(model: ShapeModel) -> ShapeModel:
+    """A copy that shares the tensors, which moving it replaces and never overwrites."""
+    if not isinstance(model, ShapeModel):
+        raise TypeError(
+            f"Expected a ShapeModel, from fit_shape_model or ShapeModel.load, but got a "
+            f"{type(model).__name__}."
+        )
+    return copy.deepcopy(model, {id(buffer): buffer for buffer in model.buffers()})
+
+
+def _prefix(labels: tuple[int, ...]) -> str:
+    return "+".join(map(str, labels)) + "/"
