@@ -9,9 +9,9 @@ import pytest
 import torch
 from scipy import ndimage
 
+from shapeloss._utils.cuda import triton_works
+from shapeloss._utils.jit import kernel
 from shapeloss.distance import distance_map, portable, signed_distance
-from shapeloss.distance.cpu_lines import kernel
-from shapeloss.distance.transform import _triton_works
 
 
 def brute_force(mask, spacing, truncate=None):
@@ -161,14 +161,14 @@ def test_the_portable_path_is_exact_within_its_band(truncate, device):
 
 
 def test_a_triton_that_cannot_build_is_reported_and_passed_over(monkeypatch):
-    gpu = pytest.importorskip("shapeloss.distance.gpu")
+    triton = pytest.importorskip("triton")
 
     def fail(*_):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(gpu, "triton_distance", fail)
+    monkeypatch.setattr(triton, "jit", fail)
     with pytest.warns(UserWarning, match="C compiler"):
-        assert not _triton_works.__wrapped__(torch.device("cpu"))
+        assert not triton_works.__wrapped__(torch.device("cpu"))
 
 
 def test_a_kernel_compiles_without_a_folder_for_its_cache(monkeypatch):

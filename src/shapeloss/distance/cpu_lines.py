@@ -9,18 +9,16 @@ in between only a few faces to try, which all lanes do together. Lines that disa
 that to pay are settled one at a time, by the lower envelope of their parabolas.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numpy import float32, uint64
 from numpy.typing import NDArray as Array
 
-from shapeloss.distance import simd
-from shapeloss.distance.simd import LANES, load, minimum, splat, store
+from shapeloss._utils import simd
+from shapeloss._utils.jit import inner, kernel
+from shapeloss._utils.simd import LANES, load, minimum, splat, store
 
 ROWS = 8
 """The rows of a block, whose running minima stay in registers."""
@@ -30,21 +28,6 @@ NEAR = 12
 
 PATIENCE = 32
 """How many faces per row the narrowing may try. This bound keeps the pass linear."""
-
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile for calls from Python. After an edit to another file, delete `__pycache__`."""
-    build = functools.partial(numba.njit, function, nogil=True, error_model="numpy")
-    try:
-        return build(cache=True)
-    except RuntimeError:  # no folder is writable, as in many containers
-        return build()
-
-
-# What only kernels call compiles faster without the wrappers for Python.
-inner = numba.njit(  # type: ignore[call-overload]
-    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
 
 
 class Tile(NamedTuple):

@@ -8,8 +8,9 @@ import numpy as np
 from numpy import float32, uint64
 from numpy.typing import NDArray as Array
 
-from shapeloss.distance.cpu_lines import copy, inner, kernel, new_tile, relax, set_step
-from shapeloss.distance.simd import LANES, count_from, minimum, splat, store
+from shapeloss._utils.jit import inner, kernel
+from shapeloss._utils.simd import LANES, count_from, minimum, splat, store
+from shapeloss.distance.cpu_lines import copy, new_tile, relax, set_step
 
 
 @kernel

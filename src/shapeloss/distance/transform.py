@@ -1,13 +1,11 @@
 """The checked entry point, and the operator that picks a backend."""
 
-import functools
-import importlib.util
 import math
-import warnings
 
 import torch
 from torch import Tensor
 
+from shapeloss._utils.cuda import triton_works
 from shapeloss._utils.spacing import Spacing, finest_step, read_spacing
 from shapeloss._utils.tensors import is_readable, strip_metadata
 from shapeloss.distance.portable import portable_distance
@@ -103,7 +101,7 @@ def _compute(mask: Tensor, spacing: Tensor, truncate: float | None, finest: floa
         from shapeloss.distance.cpu import cpu_distance
 
         return cpu_distance(mask, spacing, truncate)
-    if mask.is_cuda and _triton_works(mask.device):
+    if mask.is_cuda and triton_works(mask.device):
         from shapeloss.distance.gpu import triton_distance
 
         return triton_distance(mask, spacing, truncate)
@@ -112,26 +110,6 @@ def _compute(mask: Tensor, spacing: Tensor, truncate: float | None, finest: floa
 
 def _allocate(mask: Tensor, *_: object) -> Tensor:
     return mask.new_empty(mask.shape, dtype=torch.float32)
-
-
-@functools.cache
-def _triton_works(device: torch.device) -> bool:
-    """Triton is missing on Windows, and needs a C compiler, which slim containers lack."""
-    if importlib.util.find_spec("triton") is None:
-        return False
-    try:
-        from shapeloss.distance.gpu import triton_distance
-
-        probe = torch.ones(1, 1, 2, dtype=torch.bool, device=device)
-        triton_distance(probe, probe.new_ones(1, 1, dtype=torch.float32), None)
-    except Exception as error:  # it has no one type of error for a failed build
-        warnings.warn(
-            f"Triton cannot build its kernel here ({error}), so distance maps use plain torch, "
-            "which is slower. Install a C compiler and Python's headers.",
-            stacklevel=2,
-        )
-        return False
-    return True
 
 
 # A custom operator, so that torch.compile keeps the kernels in its graph. It is spelled out because
