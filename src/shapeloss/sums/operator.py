@@ -78,6 +78,13 @@ class _Pass(torch.autograd.Function):
 
 
 def _backend(inputs: Inputs) -> ModuleType:
+    """The kernels compute in float32. Numba's read no other floats."""
+    logits, target = inputs.logits, inputs.target
+    floats = {part.dtype for part in (logits, target) if part.is_floating_point()}
+    if logits.is_cpu and floats == {torch.float32}:
+        from shapeloss.sums import cpu
+
+        return cpu
     return plain
 
 

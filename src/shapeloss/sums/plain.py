@@ -117,7 +117,8 @@ def _finite(logits: Tensor) -> Tensor:
 
 def _quadratic(matrix: Tensor, positions: list[Tensor]) -> Tensor:
     """`uᵀ matrix u` at each voxel, where `u = (1, *position)`."""
-    u = [1.0, *(p.view(-1, *[1] * (len(positions) - 1 - a)) for a, p in enumerate(positions))]
+    u: list[Tensor | float] = [1.0]
+    u += [p.view(-1, *[1] * (len(positions) - 1 - a)) for a, p in enumerate(positions)]
     total = matrix[:, :, 0, 0]
     for a in range(1, len(u)):
         slope = matrix[:, :, a, a] * u[a]
@@ -137,4 +138,4 @@ def _slabs(inputs: Inputs) -> Iterator[tuple[slice, Inputs, list[Tensor]]]:
     for start in range(0, length, step):
         rows = slice(start, start + step)
         parts = [part[:, :, rows] if isinstance(part, Tensor) else part for part in inputs]
-        yield rows, inputs._make(parts), [p[rows] for p in positions[:1]] + positions[1:]
+        yield rows, Inputs._make(parts), [p[rows] for p in positions[:1]] + positions[1:]

@@ -1,0 +1,22 @@
+"""How the kernels see a tensor: as `(B, C, voxels)`, through three strides."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+
+def flatten(tensor: Tensor) -> tuple[Tensor, int, int, int]:
+    """The tensor and its strides, 0 where it broadcasts. Only a crop or a transpose is copied."""
+    flat = tensor.flatten(2)
+    samples, channels, _ = flat.shape
+    return flat, flat.stride(0) * (samples > 1), flat.stride(1) * (channels > 1), flat.stride(2)
+
+
+@contextmanager
+def writable(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor as `(B, C, voxels)`, for a kernel to fill."""
+    flat = tensor.flatten(2)
+    yield flat
+    if flat.data_ptr() != tensor.data_ptr():
+        tensor.copy_(flat.view_as(tensor))
