@@ -152,6 +152,19 @@ def ct_kidneys(data: Path) -> Iterator[Scan]:
         yield Scan(name.rpartition("_")[0], name, np.zeros((1, 1, 1)), kidney)
 
 
+def oct_lesions(data: Path) -> Iterator[Scan]:
+    """Retinal OCT (Kermany et al.) at 64×128, with all kinds of lesion as one class."""
+    for path in list_masks(data / "oct_lesions" / "masks"):
+        image, labels = (
+            read_image(data / "oct_lesions" / "images" / path.name)[0],
+            read_mask(path)[0],
+        )
+        view = _View((64, 128), np.divide(labels.shape, (64, 128)), _middle(labels))
+        yield Scan(
+            path.stem.partition("_")[0], path.stem, view.image(image), view.labels(labels > 0)
+        )
+
+
 _PLANAR = {"classes": 4, "steps": 800, "batch_size": 8}
 ECHO = Dataset(
     echo, (240, 160, 200), 1.0, "pixels", augmentation=Augmentation((), 15, 1.15), **_PLANAR
@@ -161,6 +174,15 @@ CINE = Dataset(
 )
 HIPPOCAMPI = Dataset(hippocampi, (44, 24, 30), 4 / 3)
 MRI_KIDNEYS = Dataset(mri_kidneys, (12, 8, 20), 4.0)
+OCT_LESIONS = Dataset(
+    oct_lesions,
+    (90, 50, 100),
+    1.0,
+    "pixels",
+    augmentation=Augmentation((1,), 5, 1.1, 0.03),
+    steps=800,
+    batch_size=4,
+)
 CT_KIDNEYS = Dataset(ct_kidneys, (40, 20, 0), 2.0)
 
 

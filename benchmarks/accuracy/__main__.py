@@ -20,7 +20,7 @@ from benchmarks.caching import CACHE
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="holds echo/, hippocampus/ and the kidneys")
+    add("--data", type=Path, required=True, help="holds echo/, hippocampus/ and the others")
     add("--tasks", nargs="+", choices=SETUPS, default=list(SETUPS))
     add("--arms", nargs="+", help=f"NAME or NAME,OPTION=VALUE, of {', '.join(RECIPES)}")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2, 3, 4])

@@ -11,6 +11,7 @@ import shapeloss as sl
 from benchmarks.accuracy.tasks import Task
 from benchmarks.augmentation import UNLABELLED
 from benchmarks.training import Criterion
+from shapeloss.losses.shape import GROUPS
 
 
 class Plan(NamedTuple):
@@ -20,19 +21,21 @@ class Plan(NamedTuple):
     head: sl.ShapeModel | None = None
 
 
-def shape(task: Task, seed: int, **weights: float) -> Plan:
-    """`ShapeLoss` on the plain network. It never calls the STN, so the fit leaves that out."""
-    return Plan(sl.ShapeLoss(task.shape_model(seed, "moments"), weights=weights or None))
+def shape(task: Task, seed: int, **options) -> Plan:
+    return Plan(sl.ShapeLoss(spacing=task.spacing, **_with_weights(options)))
 
 
-def two_heads(task: Task, seed: int, **weights: float) -> Plan:
+def one_head(task: Task, seed: int, **options) -> Plan:
+    return Plan(sl.ShapeLoss(task.shape_model(seed), **_with_weights(options)))
+
+
+def two_heads(task: Task, seed: int, **options) -> Plan:
+    return one_head(task, seed, **options)._replace(head=task.shape_model(seed))
+
+
+def paper(task: Task, seed: int, **options) -> Plan:
     model = task.shape_model(seed)
-    return Plan(sl.ShapeLoss(model, weights=weights or None), model)
-
-
-def paper(task: Task, seed: int, **weights: float) -> Plan:
-    model = task.shape_model(seed)
-    return Plan(sl.ShapeLoss.paper(model, **{"weights": weights} if weights else {}), model)
+    return Plan(sl.ShapeLoss.paper(model, **_with_weights(options)), model)
 
 
 def more_ce(task: Task, seed: int, weight: float = 0.15) -> Plan:
@@ -52,6 +55,7 @@ def hausdorff(task: Task, seed: int, weight: float) -> Plan:
 RECIPES: dict[str, Callable[..., Plan]] = {
     "dice-ce": lambda task, seed: Plan(sl.DiceCrossEntropyLoss()),
     "shape": shape,
+    "one-head": one_head,
     "two-heads": two_heads,
     "paper": paper,
     "more-ce": more_ce,
@@ -59,8 +63,8 @@ RECIPES: dict[str, Callable[..., Plan]] = {
     "hausdorff": hausdorff,
     "ce": lambda task, seed: Plan(_cross_entropy),
     "mse": lambda task, seed: Plan(_squared_error),
-    "amplified-ce": lambda task, seed: Plan(sl.AmplifiedCrossEntropyLoss()),
-    "amplified-mse": lambda task, seed: Plan(sl.AmplifiedMSELoss()),
+    "amplified-ce": lambda task, seed, **options: Plan(sl.AmplifiedCrossEntropyLoss(**options)),
+    "amplified-mse": lambda task, seed, **options: Plan(sl.AmplifiedMSELoss(**options)),
 }
 
 
@@ -70,6 +74,12 @@ def plan(task: Task, arm: str, seed: int) -> Plan:
         raise ValueError(f"There is no arm {name!r}. Choose from {', '.join(RECIPES)}.")
     options = {key: ast.literal_eval(value) for key, value in (s.split("=") for s in settings)}
     return RECIPES[name](task, seed, **options)
+
+
+def _with_weights(options: dict) -> dict:
+    """`ShapeLoss`'s keywords. Options that name its groups become its `weights`."""
+    weights = {group: options.pop(group) for group in GROUPS if group in options}
+    return options | ({"weights": weights} if weights else {})
 
 
 def _beside_dice_ce(term: Criterion, weight: float, **options) -> Plan:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.accuracy.scoring import score_regions, score_structures
+from benchmarks.accuracy.scoring import score_lesions, score_regions, score_structures
 from benchmarks.accuracy.tasks import Task
 from benchmarks.accuracy.training import trained
 from benchmarks.records import Record, read_lines, recorded
@@ -23,6 +23,8 @@ def run(task: Task, arm: str, seed: int, split: str, results: Path = RESULTS) ->
         logits = predict(net, cases.images)
         if task.name == "oct":
             scores = score_regions(logits, cases)
+        elif task.name == "oct-lesions":
+            scores = score_lesions(logits, cases)
         else:
             scores = score_structures(logits, cases, task.spacing)
         return {"seconds": round(seconds, 1), "scores": scores}

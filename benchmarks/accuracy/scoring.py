@@ -37,6 +37,21 @@ def score_regions(logits: Tensor, cases: Cases) -> Scores:
     return _by_patient(rows, patients)
 
 
+def score_lesions(logits: Tensor, cases: Cases) -> Scores:
+    """Likewise for single B-scans of unknown width: the central sixth, and the whole scan."""
+    rows, patients, width = [], list(dict.fromkeys(cases.patients)), logits.shape[-1]
+    for patient in patients:
+        scans = np.array(cases.patients) == patient
+        mask, truth = metrics.otsu_mask(logits[scans].softmax(1)[:, 1]), cases.labels[scans, 0]
+        centre = (..., slice(round(5 / 12 * width), round(7 / 12 * width)))
+        dice = {
+            "centre": metrics.dice(mask[centre], truth[centre]),
+            "whole": metrics.dice(mask, truth),
+        }
+        rows.append({region: 100 * value for region, value in dice.items()})
+    return _by_patient(rows, patients)
+
+
 def _compare(mask: np.ndarray, truth: np.ndarray, spacing: Sequence[float]) -> list[float]:
     # An empty prediction is as far off as the image allows; leaving it out would reward it.
     diagonal = math.hypot(*np.multiply(mask.shape, spacing))

@@ -10,7 +10,16 @@ import torch
 
 from benchmarks.accuracy.simulated import RETINAS, ULTRASOUND_KIDNEYS
 from benchmarks.caching import CACHE, lock
-from benchmarks.datasets import ECHO, HIPPOCAMPI, MRI_KIDNEYS, Cases, Dataset, Parts, split
+from benchmarks.datasets import (
+    ECHO,
+    HIPPOCAMPI,
+    MRI_KIDNEYS,
+    OCT_LESIONS,
+    Cases,
+    Dataset,
+    Parts,
+    split,
+)
 from benchmarks.training import WIDTHS
 from shapeloss import ShapeModel, fit_shape_model
 
@@ -39,6 +48,7 @@ SETUPS = {
     "kidney-10": Setup(ULTRASOUND_KIDNEYS, 10, second_test=True),
     "echo-10-large": Setup(ECHO._replace(steps=1200), 10, widths=(16, 32, 64, 128)),
     "oct": Setup(RETINAS),
+    "oct-lesions": Setup(OCT_LESIONS),
 }
 
 

@@ -128,9 +128,10 @@ class Encoder(Module):
         }
 
     def _differences(self, batch: Batch, targets: Targets) -> Tensor:
-        """Eq. 3 and 4, for the predictions and the targets in one batch."""
+        """Eq. 3 and 4. The predictions and the targets pass through the STN as one batch."""
         views, own, count = targets.views, self.align == "own", len(targets.sdm)
-        maps = torch.cat([self._predicted(batch, targets), targets.sdm])
+        sdm = self._predicted(batch, targets)
+        maps = torch.cat([sdm, targets.sdm])
         spacing, centre, covariance, rotation = (
             torch.cat([part, part])
             for part in (views.spacing, views.centre, targets.covariance, targets.rotation)
@@ -140,9 +141,8 @@ class Encoder(Module):
         true = Pose(*(part[count:].detach() for part in poses))
         moved = pose_difference(predicted, true, self.stack.frames(targets.sdm).radius[:, None])
 
-        poses = Pose(*map(torch.cat, zip(predicted if own else true, true, strict=True)))
-        aligned = self.stack.align(maps, spacing, poses)
-        deformed = self.stack.project(aligned[:count] - aligned[count:])
+        aligned = self.stack.align(sdm, views.spacing, predicted if own else true)
+        deformed = self.stack.project(aligned - self.stack.align(targets.sdm, views.spacing, true))
         return torch.cat([moved, deformed], 1).unflatten(0, views.layout)
 
     def _predicted(self, batch: Batch, targets: Targets) -> Tensor:

@@ -16,7 +16,7 @@ from shapeloss.losses._checkpoints import ModelSignature
 from shapeloss.losses._encoder import Align, Encoder
 from shapeloss.losses._migrations import migrate_format_1
 from shapeloss.losses._organs import Models, Organs
-from shapeloss.losses._term import Norm, SegmentationLoss, read_norm
+from shapeloss.losses._term import Norm, SegmentationLoss
 from shapeloss.losses.composite import Calibration, CompositeLoss, Loss, check_weights
 from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
 from shapeloss.losses.moment_pose import MomentPoseLoss
@@ -59,7 +59,8 @@ class ShapeLoss(CompositeLoss):
         calibration: How the variances are found: as `"running"` means, as the paper's
             `"learnable"` parameters, which the optimiser must be given, or not at all.
         align: For the features; see `ShapeFeatureLoss`.
-        norm: `"l1"` or `"l2"`, for all groups but `"voxels"`.
+        norm: `"l1"` or `"l2"`, for all groups but `"voxels"`. By default `"l1"`, but `"l2"` for
+            modes that the target's pose aligns.
         anchor: The weight of a hinge that gives a second head's maps the sign of the labels.
             The features alone do not tie a map's zero level to the image, and it can collapse.
         ramp_steps: The training calls over which the groups fade in; 0 for none.
@@ -90,7 +91,7 @@ class ShapeLoss(CompositeLoss):
         weights: Mapping[str, float] | None = None,
         calibration: Calibration = "running",
         align: Align = "target",
-        norm: Norm = "l1",
+        norm: Norm | None = None,
         anchor: float = 1.0,
         ramp_steps: int = 200,
         ignore_index: int = -100,
@@ -102,7 +103,7 @@ class ShapeLoss(CompositeLoss):
         if not 0 <= anchor < math.inf:
             raise ValueError(f"anchor must be a finite weight of 0 or more, but is {anchor}.")
         super().__init__(
-            {group: _term(group, encoder, read_norm(norm), require_head) for group in weights},
+            {group: _term(group, encoder, norm, require_head) for group in weights},
             weights=weights,
             base=DiceCrossEntropyLoss() if base is None else None if base is False else base,
             calibration=calibration,
@@ -182,8 +183,11 @@ class ShapeLoss(CompositeLoss):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
-def _term(group: Any, encoder: Encoder | None, norm: Norm, require_head: bool) -> SegmentationLoss:
+def _term(
+    group: Any, encoder: Encoder | None, norm: Norm | None, require_head: bool
+) -> SegmentationLoss:
     organs = None if encoder is None else encoder.organs
+    norm = norm or ("l2" if group == "modes" and encoder and encoder.align == "target" else "l1")
     if group == "voxels":
         return SurfaceCrossEntropyLoss(organs)
     if group == "moments":

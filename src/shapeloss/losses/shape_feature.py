@@ -43,8 +43,9 @@ class ShapeFeatureLoss(SegmentationLoss):
         model: A `ShapeModel`, or `{label or labels: ShapeModel}`.
         features: Which of them to compare.
         align: `"own"` is the paper's: each map is aligned by its own pose. `"target"` is ours.
-            It aligns both by the target's, sends no gradient through the STN's network, weights
-            each mode by its standard deviation, and reads only a box around each organ.
+            It aligns both by the target's, sends no gradient through the STN's network, and reads
+            only a box around each organ. In a composite, it weights each mode by its standard
+            deviation, or with `"l2"` by its variance.
         norm: `"l1"`, or `"l2"` for squared differences.
         spacing: `(D,)` or `(B, D)`. By default that of the fit.
         ignore_index: The label of voxels to leave out.
@@ -94,9 +95,10 @@ class ShapeFeatureLoss(SegmentationLoss):
         self.require_head, self.reach = require_head, organs.reach
 
         width = len(parameter_names(organs.dims)) + max(one.num_modes for one in organs.models)
+        power = 0 if self.align == "own" else 1 if norm == "l1" else 2
         names, columns, shares = [], [], []
         for index, (one, prefix) in enumerate(zip(organs.models, organs.prefixes, strict=True)):
-            own = [column for f in features for column in _describe(one, f, self.align)]
+            own = [column for f in features for column in _describe(one, f, power)]
             names += [prefix + name for name, _, _ in own]
             columns += [index * width + column for _, column, _ in own]
             shares += [share / len(own) / len(organs.models) for _, _, share in own]
@@ -226,12 +228,15 @@ def shape_feature_loss(
     return ShapeFeatureLoss(model, norm=norm)(sdm, target_sdm, spacing=spacing)
 
 
-def _describe(model: ShapeModel, feature: Feature, align: Align) -> list[tuple[str, int, float]]:
-    """Each value's name, its column among the model's differences, and its weight, of mean 1."""
+def _describe(model: ShapeModel, feature: Feature, power: int) -> list[tuple[str, int, float]]:
+    """Each value's name, its column among the model's differences, and its weight, of mean 1.
+
+    A mode's weight is its standard deviation to the `power`.
+    """
     pose = parameter_names(model.frame.dims)
     if feature == "pose":
         posed = model.transformer.method != "none"
         return [(name, column, 1.0) for column, name in enumerate(pose) if posed]
-    sizes = model.basis.deviations ** (align == "target")
+    sizes = model.basis.deviations**power
     shares = (sizes / sizes.mean()).tolist()
     return [(f"mode_{n}", len(pose) + n, share) for n, share in enumerate(shares)]
