@@ -103,3 +103,17 @@ class Module(nn.Module):
             else:
                 tensor.copy_(stored)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def snapshot(value: Tensor) -> Tensor:
+    """Hold a value without a gradient that came from state which the same call changes in place.
+
+    A compiled backward pass would compute it anew, from the changed state. It cannot do so through
+    an operator that it does not know.
+    """
+    return torch.ops.shapeloss.snapshot(value) if torch.compiler.is_compiling() else value
+
+
+torch.library.define("shapeloss::snapshot", "(Tensor value) -> Tensor")
+torch.library.impl("shapeloss::snapshot", "default", lambda value: value.clone())
+torch.library.register_fake("shapeloss::snapshot", torch.empty_like)

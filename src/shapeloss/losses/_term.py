@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shapeloss._utils.logits import require_logits
-from shapeloss._utils.module import Module
+from shapeloss._utils.module import Module, snapshot
 from shapeloss._utils.spacing import Spacing, hold_spacing, spacing_tuple
 from shapeloss._utils.tensors import autocast_off, average, to_float32
 from shapeloss.losses._batch import Batch, Request, TwoHeadedOutput
@@ -301,7 +301,7 @@ def advance_ramp(steps: Tensor, length: int, learning: bool) -> Tensor | float:
     """Count a training call in `steps`, and return how far a ramp of `length` calls has risen."""
     if learning:
         steps.add_(1)
-    return (steps / length).clamp(max=1) if length else 1.0
+    return snapshot((steps / length).clamp(max=1)) if length else 1.0
 
 
 def read_norm(norm: Norm) -> Norm:

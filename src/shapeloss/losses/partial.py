@@ -5,6 +5,7 @@ from numbers import Integral
 import torch
 from torch import Tensor, nn
 
+from shapeloss._utils.module import snapshot
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import softplus
 from shapeloss.losses._batch import Batch, Request
@@ -98,7 +99,8 @@ class PartialLabelLoss(SegmentationLoss):
             if batch.target.values.is_floating_point() and not batch.sigmoid:
                 evidence = evidence & values.truth.any(1, keepdim=True)  # zeros are padding
             truth = batch.truth(structures)
-            masks, holds = teacher(odds, truth, evidence, batch.spacing, self.learning)
+            lesson = teacher(odds, truth, evidence, batch.spacing, self.learning)
+            masks, holds = snapshot(lesson.masks), snapshot(lesson.holds)
             taught = ((softplus(odds) - odds * masks) * (holds & ~known)).flatten(1).sum(1)
             costs.append((summed + taught) * batch.spacing.prod(1) / model.frame.volume)
         # It rises slowly at first, while the labels alone teach the network where to look.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shapeloss._utils.checks import Problem, gate
-from shapeloss._utils.module import Module
+from shapeloss._utils.module import Module, snapshot
 from shapeloss._utils.tensors import autocast_off, average, to_float32
 from shapeloss.losses._checkpoints import Signature
 from shapeloss.losses._migrations import migrate_variances
@@ -131,7 +131,8 @@ class UncertaintyWeighting(Module):
 
         variances = self._variances().to(means.dtype)
         # The network's gradient comes from this rank's terms; the variances' from all ranks'.
-        local = torch.addcdiv(variances.detach().log() * present, means, variances.detach())
+        fixed = snapshot(variances.detach())
+        local = torch.addcdiv(fixed.log() * present, means, fixed)
         if self.mode == "running":
             return local
         shared = (shared_means / variances + variances.log()) * anywhere
