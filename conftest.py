@@ -6,6 +6,8 @@ import pytest
 
 _NEEDS = {
     "src/shapeloss/distance/gpu.py": "triton",
+    "src/shapeloss/sums/gpu.py": "triton",
+    "src/shapeloss/sums/gpu_kernels.py": "triton",
     "src/shapeloss/integrations/monai.py": "monai",
     "src/shapeloss/integrations/nnunet/trainer.py": "nnunetv2",
     "src/shapeloss/integrations/nnunet/padding.py": "nnunetv2",

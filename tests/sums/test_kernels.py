@@ -1,10 +1,13 @@
 """The kernels of the pass against the plain one in float64."""
 
 import math
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from no_card import compiler, interpreter, traffic
 
 from shapeloss._utils import threads
 from shapeloss.sums import Inputs, cpu, operator, plain, voxel_sums
@@ -83,12 +86,30 @@ def assert_like_plain(backend, inputs):
     assert_close(found, expected, 1.0, max(4e-6, torch.finfo(found.dtype).eps))
 
 
+@pytest.fixture(scope="module")
+def gpu():
+    return pytest.importorskip("shapeloss.sums.gpu")
+
+
+@pytest.fixture(scope="module")
+def interpret():
+    with interpreter() as call:
+        yield call
+
+
 @pytest.fixture
-def backend():
-    return cpu
+def interpreted(gpu, interpret):
+    return SimpleNamespace(
+        sums=partial(interpret, gpu.sums), gradient=partial(interpret, gpu.gradient)
+    )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.fixture(params=["numba", "interpreted"])
+def backend(request):
+    return cpu if request.param == "numba" else request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize("seed", range(24))
 def test_random_options(backend, seed):
     assert_like_plain(backend, draw(seed))
 
@@ -154,6 +175,56 @@ def test_the_cpus_results_do_not_depend_on_the_threads(monkeypatch):
         outputs = cpu.sums(inputs)
         results.append([*outputs, cpu.gradient(inputs, *outputs)])
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("seed", range(3))
+def test_triton_reads_and_writes_half_precision(interpreted, seed, dtype):
+    assert_like_plain(interpreted, draw(seed, grid=(6, 7), dtype=dtype))
+
+
+@pytest.mark.parametrize("channels", [14, 118])
+def test_triton_moves_little_more_than_three_times_the_logits(gpu, interpret, channels):
+    logits = torch.randn(1, channels, 4, 16, 16, dtype=torch.float16)
+    labels = torch.randint(channels, (1, 1, 4, 16, 16), dtype=torch.uint8)
+    inputs = Inputs(logits, labels, labels > 0, labels.float(), moments=True, normalizer=True)
+    moved = interpret(traffic, gpu.sums, inputs)
+    moved += interpret(traffic, gpu.gradient, inputs, *plain.sums(inputs))
+    assert 3 < moved / logits.nbytes < 4
+
+
+@pytest.mark.parametrize(
+    ("capability", "seed", "channels", "grid", "dtype"),
+    [
+        (80, 0, 2, (16, 16, 16), torch.float16),
+        (90, 1, 14, (37, 30), torch.bfloat16),
+        (80, 2, 118, (16, 16, 16), torch.float32),
+        (90, 3, 1, (1,), torch.float16),
+    ],
+)
+def test_triton_compiles_without_a_card(gpu, capability, seed, channels, grid, dtype):
+    inputs = draw(seed, channels, grid, dtype)
+    with compiler(capability) as kernels:
+        gpu.gradient(inputs, *gpu.sums(inputs))
+    assert [kernel.name for kernel in kernels] == ["write_sums", "write_gradient"]
+    for kernel in kernels:
+        assert f".target sm_{capability}" in kernel.asm["ptx"]
+        assert kernel.asm["cubin"]
+        assert not any(word in kernel.asm["ptx"] for word in ("atom.", "mma."))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "expected"),
+    [
+        ((2, 512, 1 << 15, 1 << 15), torch.bfloat16, True),
+        ((2, 513, 8), torch.float32, False),
+        ((1, 2, 1 << 31), torch.float32, False),
+        ((1, 2, 8), torch.float64, False),
+    ],
+)
+def test_what_triton_serves(gpu, shape, dtype, expected):
+    logits = torch.empty(shape, dtype=dtype, device="meta")
+    assert gpu.serves(Inputs(logits, logits)) == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])

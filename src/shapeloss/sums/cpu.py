@@ -18,6 +18,12 @@ _TRUE = np.ones(1, np.bool_), 0, 0, 0
 _ZERO = np.zeros(1, np.float32), 0, 0, 0
 
 
+def serves(inputs: Inputs) -> bool:
+    """Whether the kernels take these inputs. They read no floats but float32."""
+    parts = inputs.logits, inputs.target
+    return {part.dtype for part in parts if part.is_floating_point()} == {torch.float32}
+
+
 def sums(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The table and the normalizer. With a table for each job, no sum depends on the threads."""
     table, normalizer = allocate(inputs)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shapeloss._utils.cuda import triton_works
 from shapeloss.sums import plain
 from shapeloss.sums.inputs import MOMENTS, Inputs, allocate, moment_side
 
@@ -78,13 +79,14 @@ class _Pass(torch.autograd.Function):
 
 
 def _backend(inputs: Inputs) -> ModuleType:
-    """The kernels compute in float32. Numba's read no other floats."""
-    logits, target = inputs.logits, inputs.target
-    floats = {part.dtype for part in (logits, target) if part.is_floating_point()}
-    if logits.is_cpu and floats == {torch.float32}:
+    if inputs.logits.is_cpu:
         from shapeloss.sums import cpu
 
-        return cpu
+        return cpu if cpu.serves(inputs) else plain
+    if inputs.logits.is_cuda and triton_works(inputs.logits.device):
+        from shapeloss.sums import gpu
+
+        return gpu if gpu.serves(inputs) else plain
     return plain
 
 
