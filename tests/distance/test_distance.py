@@ -1,12 +1,12 @@
 """Every backend of the distance transform against brute force."""
 
 import itertools
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import re
 
 import numpy as np
 import pytest
 import torch
+from no_card import compiler, interpreter, traffic
 from scipy import ndimage
 
 from shapeloss._utils.cuda import triton_works
@@ -38,18 +38,21 @@ def on_a_finer_grid(mask, spacing):
 
 
 @pytest.fixture(scope="module")
-def interpreted():
-    """The Triton backend, in a process of its own: Triton picks its interpreter on import."""
-    pytest.importorskip("triton")
-    from shapeloss.distance.gpu import triton_distance
+def gpu():
+    return pytest.importorskip("shapeloss.distance.gpu")
 
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TRITON_INTERPRET", "1")
-            pool.submit(int).result()
-        yield lambda mask, spacing, truncate: pool.submit(
-            triton_distance, mask.cpu(), spacing.cpu(), truncate
-        ).result()
+
+@pytest.fixture(scope="module")
+def interpret():
+    with interpreter() as call:
+        yield call
+
+
+@pytest.fixture
+def interpreted(gpu, interpret):
+    return lambda mask, spacing, truncate: interpret(
+        gpu.triton_distance, mask.cpu(), spacing.cpu(), truncate
+    )
 
 
 @pytest.fixture(params=["native", "portable", "interpreted"])
@@ -227,18 +230,33 @@ def test_neighbouring_lines_whose_nearest_voxels_lie_far_apart(device, truncate)
     np.testing.assert_allclose(sdm, [expected, -expected], rtol=1e-6)
 
 
+@pytest.mark.parametrize("truncate", [None, 0.4, 15.4, 15.6, 16.6, 32.0])
+def test_a_surface_between_two_tiles_is_found_from_both_sides(transform, truncate):
+    for edge in (16, 48):  # one at a time: lines of the same tile would cover for each other
+        assert_exact(transform, (np.arange(70) < edge)[None, None], [1.0], truncate)
+
+
+def test_triton_searches_only_where_there_is_a_surface(gpu, interpret):
+    def moved(masks):
+        return interpret(traffic, gpu.triton_distance, masks, torch.ones(1, 1), None)
+
+    empty = torch.zeros(1, 128, 160, dtype=torch.bool)
+    # A voxel's byte is read three times and its float written once. A search reads more.
+    assert 7 < moved(empty) / empty.numel() == moved(~empty) / empty.numel() < 8
+    # Here each of the 10 tiles searches one of them, and the row before it.
+    assert (moved(empty | (torch.arange(160) < 70)) - moved(empty)) <= 10 * 17 * 128
+
+
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(("first", "last"), list(itertools.product([True, False], repeat=2)))
-def test_the_triton_kernel_compiles_without_a_card(capability, first, last):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from shapeloss.distance.gpu import TILE_LINES, TILE_ROWS, relax
-
-    types = ["*u8" if first else "*fp32", *["*fp32"] * 3, *["i32"] * 4, *["constexpr"] * 4]
-    constants = {"FIRST": first, "LAST": last, "ROWS": TILE_ROWS, "LINES": TILE_LINES}
-    signature = dict(zip(relax.arg_names, types, strict=True))
-    source = triton.compiler.ASTSource(relax, signature, constants)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-    assert f".target sm_{capability}" in compiled.asm["ptx"]
-    assert compiled.asm["cubin"]
+@pytest.mark.parametrize("grid", [(8,), (8, 8, 8)])
+def test_the_triton_kernels_compile_without_a_card(gpu, capability, grid):
+    with compiler(capability) as kernels:
+        gpu.triton_distance(
+            torch.ones(1, 1, *grid, dtype=torch.bool), torch.ones(1, len(grid)), None
+        )
+    assert len(kernels) == 2 * len(grid)
+    for compiled in kernels:
+        assert f".target sm_{capability}" in compiled.asm["ptx"]
+        assert compiled.asm["cubin"]
+        # With two axes, each version of Triton would pick another for neighbouring threads.
+        assert not re.search(r"tt\.(load|store) .*tensor<\d+x\d+x!tt\.ptr", compiled.asm["ttgir"])
