@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 from shapeloss._utils.jit import inlined
-from shapeloss._utils.simd import exponent, if_less, multiply_add, power_of_two, splat
+from shapeloss._utils.simd import exponent, if_less, maximum, multiply_add, power_of_two, splat
 
-UNDERFLOW = -60 * math.log(2)
+_LEAST_POWER = -60
+
+UNDERFLOW = _LEAST_POWER * math.log(2)
 """Below this `exp` gives 0. So not even its square is a denormal, which many CPUs are slow at."""
 
 _LOG_2 = math.log(2)
@@ -15,7 +17,7 @@ _ROUNDER = 1.5 * 2**23  # a float this large has no fraction
 
 # Taylor series, the highest power first: of exp(r) in r, and of 2 atanh(s) / s in s².
 _EXP = tuple(1 / math.factorial(n) for n in reversed(range(8)))
-_ATANH = tuple(2 / (2 * n + 1) for n in reversed(range(6)))
+_ATANH = tuple(2 / (2 * n + 1) for n in reversed(range(5)))
 
 
 @inlined
@@ -23,7 +25,8 @@ def exp(x: Any) -> Any:
     """For `x ≤ 0`, as `2ᵏ exp(r)` with a small `r`."""
     k = multiply_add(x, 1 / _LOG_2, _ROUNDER) - _ROUNDER
     r = multiply_add(k, _LOG_2_HEAD - _LOG_2, multiply_add(k, -_LOG_2_HEAD, x))
-    return if_less(x, UNDERFLOW, 0, _polynomial(_EXP, r) * power_of_two(k))
+    scale = power_of_two(maximum(_LEAST_POWER, k))  # a discarded denormal is as slow
+    return if_less(x, UNDERFLOW, 0, _polynomial(_EXP, r) * scale)
 
 
 @inlined
@@ -38,9 +41,7 @@ def log1p(x: Any) -> Any:
 
 @inlined
 def _polynomial(coefficients: tuple[float, ...], x: Any) -> Any:
-    """Horner's rule for the odd and the even powers side by side, which halves the wait."""
-    odd, even, square = splat(coefficients[0]), splat(coefficients[1]), x * x
-    for n in range(2, len(coefficients), 2):
-        odd = multiply_add(odd, square, coefficients[n])
-        even = multiply_add(even, square, coefficients[n + 1])
-    return multiply_add(odd, x, even)
+    value = splat(coefficients[0])
+    for n in range(1, len(coefficients)):
+        value = multiply_add(value, x, coefficients[n])
+    return value

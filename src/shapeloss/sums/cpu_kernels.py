@@ -33,7 +33,7 @@ from shapeloss.sums.cpu_tiles import (
     read,
     rows_of,
     write,
-)  # fmt: skip
+)
 from shapeloss.sums.inputs import (
     BACKGROUND_ENTROPY,
     BACKGROUND_ERROR,
@@ -42,7 +42,7 @@ from shapeloss.sums.inputs import (
     LARGEST_LOGIT,
     MOMENTS,
     OVERLAP,
-)  # fmt: skip
+)
 
 
 @kernel
