@@ -147,6 +147,10 @@ def test_a_prediction_that_equals_its_soft_target_splits_the_overlaps_gradient(b
     assert_like_plain(backend, Inputs(torch.zeros(1, 2, 1), target))
 
 
+def test_one_weight_for_each_class(backend):
+    assert_like_plain(backend, draw(0, 3, (4, 5), weight=torch.rand(1, 3, 1, 1)))
+
+
 def test_the_cpus_exp_and_log_are_exact_to_rounding():
     logits = torch.linspace(-40, 40, 4001).view(1, -1, 1)
     inputs = Inputs(logits, torch.ones_like(logits), sigmoid=True)
@@ -216,13 +220,15 @@ def test_triton_compiles_without_a_card(gpu, capability, seed, channels, grid, d
 @pytest.mark.parametrize(
     ("shape", "dtype", "expected"),
     [
-        ((2, 512, 1 << 15, 1 << 15), torch.bfloat16, True),
+        ((2, 512, 1 << 15, 1 << 15), torch.float16, True),
+        ((1, 2, 8), torch.bfloat16, False),
         ((2, 513, 8), torch.float32, False),
         ((1, 2, 1 << 31), torch.float32, False),
         ((1, 2, 8), torch.float64, False),
     ],
 )
-def test_what_triton_serves(gpu, shape, dtype, expected):
+def test_what_triton_serves_on_an_older_card(monkeypatch, gpu, shape, dtype, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     logits = torch.empty(shape, dtype=dtype, device="meta")
     assert gpu.serves(Inputs(logits, logits)) == expected
 

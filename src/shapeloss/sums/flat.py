@@ -9,8 +9,8 @@ from torch import Tensor
 def flatten(tensor: Tensor) -> tuple[Tensor, int, int, int]:
     """The tensor and its strides, 0 where it broadcasts. Only a crop or a transpose is copied."""
     flat = tensor.flatten(2)
-    samples, channels, _ = flat.shape
-    return flat, flat.stride(0) * (samples > 1), flat.stride(1) * (channels > 1), flat.stride(2)
+    by_sample, by_channel, by_voxel = (flat.stride(a) * (flat.shape[a] > 1) for a in range(3))
+    return flat, by_sample, by_channel, by_voxel
 
 
 @contextmanager

@@ -28,7 +28,9 @@ MAX_VOXELS = 1 << 30
 
 def serves(inputs: Inputs) -> bool:
     """Whether the kernels take these inputs. They compute in float32."""
-    logits = inputs.logits
+    logits, types = inputs.logits, (inputs.logits.dtype, inputs.target.dtype)
+    if torch.bfloat16 in types and torch.cuda.get_device_capability(logits.device) < (8, 0):
+        return False  # older versions of Triton cannot convert it there
     channels, voxels = logits.shape[1], math.prod(logits.shape[2:])
     return logits.dtype != torch.float64 and channels <= MAX_CHANNELS and voxels <= MAX_VOXELS
 
