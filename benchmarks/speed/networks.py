@@ -10,6 +10,13 @@ from benchmarks.speed.measure import Setup, threads
 from shapeloss import ShapeModel, fit_shape_model
 
 SPACING = (1.0, 1.0, 1.0)
+MONAI = "MONAI's DiceCELoss"
+
+
+def monai_loss() -> nn.Module:
+    from monai.losses import DiceCELoss
+
+    return DiceCELoss(to_onehot_y=True, softmax=True, include_background=False)
 
 
 @functools.cache
