@@ -8,10 +8,10 @@ from torch import Tensor
 def nnunet_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy minus the mean foreground Dice of `(B, 1, *S)` labels.
 
-    Like nnU-Net's, it holds one softmax and a one-hot target of booleans.
+    Like nnU-Net's, it holds one softmax and a one-hot target in float32.
     """
     index, voxels = labels.long(), tuple(range(2, logits.ndim))
-    truth = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, index, True)[:, 1:]
+    truth = torch.zeros_like(logits, dtype=torch.float32).scatter_(1, index, 1.0)[:, 1:]
     predicted = logits.softmax(1)[:, 1:]
     overlap = (predicted * truth).sum(voxels, dtype=torch.float32)
     volumes = predicted.sum(voxels, dtype=torch.float32) + truth.sum(voxels, dtype=torch.float32)

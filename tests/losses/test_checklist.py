@@ -48,6 +48,8 @@ LOSSES = {
     "amplified_mse": AmplifiedMSELoss,
     "amplified_ce_paper": AmplifiedCrossEntropyLoss.paper,
     "amplified_mse_with_map": lambda **options: AmplifiedMSELoss([2.0], **options),
+    "dice_ce_options": functools.partial(DiceCrossEntropyLoss, batch_dice=True),
+    "shape_without_a_model": functools.partial(sl.ShapeLoss, ramp_steps=0),
     "shape": shape_loss,
     "partial": functools.partial(shape_loss, sl.PartialLabelLoss),
     "boundary": sl.BoundaryLoss,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shapeloss._utils.checks import Problem, error_for, gate
-from shapeloss._utils.tensors import strip_metadata
+from shapeloss._utils.tensors import numbers, strip_metadata
 
 Spacing: TypeAlias = Sequence[float] | Sequence[Sequence[float]] | np.ndarray | Tensor
 """A voxel's size along each array axis: `(D,)`, or `(B, D)` for one row per sample."""
@@ -93,7 +93,4 @@ def _fill(spacing: Any, dims: int, dtype: torch.dtype, device: torch.device) -> 
             )
         if isinstance(spacing[0], (Sequence, np.ndarray)):
             return torch.stack([_fill(row, dims, dtype, device) for row in spacing])
-    # Unlike torch.tensor, a product copies nothing from the host, so the device need not wait.
-    # Unlike torch.full, it does not tie a compiled graph to the value.
-    one = torch.ones((), dtype=dtype, device=device)
-    return torch.stack([one * step for step in spacing_tuple(spacing, dims)])
+    return numbers(spacing_tuple(spacing, dims), torch.empty(0, dtype=dtype, device=device))

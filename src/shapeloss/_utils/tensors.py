@@ -1,5 +1,6 @@
 """The precision that the library computes in, and when it may look at a value."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -42,6 +43,16 @@ def is_readable(tensor: Tensor) -> bool:
 def as_tensor(values: Any) -> Tensor:
     """A plain tensor of a tensor, an array or a list."""
     return strip_metadata(values) if isinstance(values, Tensor) else torch.tensor(np.array(values))
+
+
+def numbers(values: Sequence[float], like: Tensor) -> Tensor:
+    """A few Python numbers, in the type and on the device of `like`.
+
+    Unlike `torch.tensor`, this copies nothing from the host, so the device need not wait. Unlike
+    `torch.full`, it does not tie a compiled graph to the values.
+    """
+    one = like.new_ones(())
+    return torch.stack([one * value for value in values])
 
 
 def per_channel(values: Tensor, like: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def resample_distances(
     positions, overshoot = _land(grid, pose, spacing), []
     for axis, (position, size) in enumerate(zip(positions, sdm.shape[2:], strict=True)):
         step = per_sample(spacing[:, axis], position) if isinstance(spacing, Tensor) else spacing
-        overshoot.append(F.relu(position.abs() - (size - 1) / 2) * step)
+        overshoot.append(F.softshrink(position, (size - 1) / 2) * step)
     beyond = (torch.stack(overshoot, 1).square().sum(1, keepdim=True) + 1e-20).sqrt()
     values = _interpolate(sdm, positions) + beyond
     return values / per_sample(pose.scale, values)

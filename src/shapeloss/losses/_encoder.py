@@ -136,7 +136,7 @@ class Encoder(Module):
             torch.cat([part, part])
             for part in (views.spacing, views.centre, targets.covariance, targets.rotation)
         )
-        poses = self.stack.place(maps, spacing, centre, covariance, rotation, through_network=own)
+        poses = self.stack.place(maps, spacing, centre, covariance, rotation, as_published=own)
         predicted = poses.select(slice(count))
         true = Pose(*(part[count:].detach() for part in poses))
         moved = pose_difference(predicted, true, self.stack.frames(targets.sdm).radius[:, None])
@@ -252,8 +252,8 @@ def _label_table(structures: list[Structures], device: torch.device) -> Tensor:
     for own in structures:
         for labels in (*own, *[()] * (rows - len(own))):
             flat += [*labels, *[-1] * (columns - len(labels))]
-    numbers = torch.arange(-1, max(flat) + 1, device=device)
-    return torch.stack([numbers[label + 1] for label in flat]).view(-1, rows, columns)
+    every = torch.arange(-1, max(flat) + 1, device=device)
+    return torch.stack([every[label + 1] for label in flat]).view(-1, rows, columns)
 
 
 def _unite(values: Tensor, labels: Tensor, overlapping: bool) -> Tensor:

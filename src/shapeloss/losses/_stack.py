@@ -82,13 +82,13 @@ class ModelStack(Module):
 
     def place(
         self, sdm: Tensor, spacing: Tensor, centre: Tensor, covariance: Tensor, rotation: Tensor,
-        *, through_network: bool,
+        *, as_published: bool,
     ) -> Pose:  # fmt: skip
         """Eq. 3: the poses of maps near an organ whose `covariance` and `rotation` are known.
 
         Keeping that organ's flip makes the pose a continuous function of `sdm`. `centre` is where
-        the maps lie in their images. The gradient passes through the moments, and if asked,
-        through the network's correction too.
+        the maps lie in their images. Unless `as_published`, the network corrects the moments'
+        pose only once, and no gradient passes through it.
         """
         frames = self.frames(sdm)
         moments = measure_moments(occupancy(sdm, per_sample(frames.step, sdm)), spacing)
@@ -97,8 +97,8 @@ class ModelStack(Module):
         pose = Pose(matrix_product(turn, rotation), moments.centroid, scale)
         if any([model.transformer.network is not None for model in self.models]):
             union = sdm if sdm.shape[1] == 1 else sdm.amin(1, keepdim=True)
-            for _ in range(NETWORK_PASSES):
-                with torch.set_grad_enabled(through_network and torch.is_grad_enabled()):
+            for _ in range(NETWORK_PASSES if as_published else 1):
+                with torch.set_grad_enabled(as_published and torch.is_grad_enabled()):
                     correction = self._correction(union, spacing, pose, frames)
                 pose = pose.compose(correction)
         if all([model.transformer.origin is None for model in self.models]):

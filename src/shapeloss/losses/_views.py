@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shapeloss._utils.tensors import is_readable
+from shapeloss._utils.tensors import is_readable, numbers
 from shapeloss.geometry.regions import CELLS, nearest_instance
 from shapeloss.losses._batch import Batch
 
@@ -126,8 +126,8 @@ def _rank_instances(
     """The instance `(B, M, cells)` that each cell is nearest; `None` if known to be the first."""
     if is_readable(several) and not several.any():
         return None
-    widths = [spacing[:, a] * (size[a] / counts.shape[2 + a]) for a in range(len(size))]
-    steps = torch.stack(widths, 1)[:, None].expand(*several.shape, -1)
+    widths = numbers([n / cells for n, cells in zip(size, counts.shape[2:], strict=True)], spacing)
+    steps = (spacing * widths)[:, None].expand(*several.shape, -1)
     ranks = nearest_instance(counts.flatten(0, 1)[:, None], steps.flatten(0, 1), instances)
     return ranks.view(*several.shape, -1) * several[:, :, None]
 
@@ -136,21 +136,19 @@ def _boxes(
     occupied: Tensor, margins: Tensor, size: tuple[int, ...], shape: tuple[int, ...]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Boxes in the image around the cells `(B, I, M, *G)`: their voxels, strides and centres."""
-    indices, strides, centres = [], [], []
-    for axis, (length, side) in enumerate(zip(size, shape, strict=True)):
-        along = occupied.movedim(3 + axis, 3).flatten(4).view(torch.uint8).amax(4)
-        width = length / along.shape[3]
-        low, high = along.argmax(3) * width, length - along.flip(3).argmax(3) * width
-        stride = ((high - low + 2 * margins[..., axis]) / side).clamp(1, length / side)
-        extent = stride * side
-        start = torch.minimum((low + high - extent) / 2, length - extent).floor().clamp(min=0)
-        offsets = torch.arange(0.5, side, dtype=start.dtype, device=start.device)
-        places = torch.addcmul(start[..., None], stride[..., None], offsets)
-        indices.append(places.long().clamp(0, length - 1))  # a bad spacing has become NaN
-        strides.append(stride)
-        centres.append(start + (extent - length) / 2)
-    voxels = _flat_index(indices, list(size))[:, :, :, None]
-    return voxels, torch.stack(strides, 3), torch.stack(centres, 3)
+    ends = []
+    for axis in range(3, occupied.ndim):
+        along = occupied.movedim(axis, 3).flatten(4).view(torch.uint8).amax(4)
+        ends.append(torch.stack([along, along.flip(3)]).argmax(4))
+    length, side, cells = (numbers(n, margins) for n in (size, shape, occupied.shape[3:]))
+    before, after = torch.stack(ends, 4) * (length / cells)  # the empty voxels at either end
+    stride = torch.minimum(length - before - after + 2 * margins, length).div(side).clamp(min=1)
+    room = length - stride * side
+    start = torch.minimum((room + before - after) / 2, room).floor().clamp(min=0)
+    offsets = torch.arange(0.5, max(shape), dtype=start.dtype, device=start.device)
+    places = torch.addcmul(start[..., None], stride[..., None], offsets).nan_to_num().long()
+    indices = [places[..., axis, :n] for axis, n in enumerate(shape)]
+    return _flat_index(indices, list(size))[:, :, :, None], stride, start - room / 2
 
 
 def _flat_index(indices: list[Tensor], size: list[int]) -> Tensor:

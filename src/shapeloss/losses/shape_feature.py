@@ -43,9 +43,9 @@ class ShapeFeatureLoss(SegmentationLoss):
         model: A `ShapeModel`, or `{label or labels: ShapeModel}`.
         features: Which of them to compare.
         align: `"own"` is the paper's: each map is aligned by its own pose. `"target"` is ours.
-            It aligns both by the target's, sends no gradient through the STN's network, and reads
-            only a box around each organ. In a composite, it weights each mode by its standard
-            deviation, or with `"l2"` by its variance.
+            It aligns both by the target's, runs the STN's network once and with no gradient, and
+            reads only a box around each organ. In a composite, it weights each mode by its
+            standard deviation, or with `"l2"` by its variance.
         norm: `"l1"`, or `"l2"` for squared differences.
         spacing: `(D,)` or `(B, D)`. By default that of the fit.
         ignore_index: The label of voxels to leave out.

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shapeloss._utils.module import Module
-from shapeloss.geometry.moments import ball_radius, measure_moments, principal_axes
+from shapeloss.geometry.moments import ball_radius, measure_moments, quick_axes
 from shapeloss.geometry.pose import Pose, rotated_by
 from shapeloss.geometry.sampling import centred_positions, resample
 from shapeloss.shape_model.teaching.coarse_model import CoarseModel, Shape
@@ -115,7 +115,7 @@ class Matcher(Module):
         scale = (ball_radius(moments) / frame.radius).clamp(*self.model.scales)
         rotation = self.rotations.expand(len(scale), -1, -1) if self.aligned else None
         if rotation is None:
-            upright = Pose(principal_axes(moments.covariance), moments.centroid, scale)
+            upright = Pose(quick_axes(moments.covariance), moments.centroid, scale)
             view = resample(evidence, spacing, upright, frame.coarse_grid).flatten(1)
             best = (2 * view @ self.templates.mT - self.templates.square().sum(1)).argmax(1)
             rotation = upright.rotation @ self.rotations[best]
