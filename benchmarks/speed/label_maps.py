@@ -54,7 +54,7 @@ def noisy(labels: Tensor, classes: int, setup: Setup) -> tuple[Tensor, Tensor]:
 @functools.cache
 @threads(2)
 def organ_models(setup: Setup) -> dict[int, ShapeModel]:
-    """A model of each organ, without the last two scans. Its STN trains briefly: it costs as much."""
+    """A model of each organ, without the last two scans. A short STN training costs the same."""
     return {
         label: fit_shape_model(
             [scan == label for scan in abdomens(setup)[:-2] if (scan == label).any()],

@@ -35,9 +35,9 @@ def three_threads():
     ],
 )
 def test_what_counts_as_inside(dtype, values, device):
-    sdm = signed_distance(torch.tensor([[values]], dtype=dtype, device=device), spacing=[2])
+    sdm = signed_distance(torch.tensor([[[values]]], dtype=dtype, device=device), spacing=[2, 2])
     assert (sdm.dtype, sdm.device) == (torch.float32, device)
-    assert sdm.tolist() == [[[3, 1, -1, -3, -5]]]
+    assert sdm.tolist() == [[[[3, 1, -1, -3, -5]]]]
 
 
 def test_a_permuted_mask_gives_the_permuted_map(mask):
@@ -71,7 +71,7 @@ def test_no_voxels(shape, device):
     ("shape", "options", "message"),
     [
         ((4, 4), {}, r"mask\[None, None\]"),
-        ((1, 1, 2, 2, 2, 2), {}, "1 to 3 spatial axes"),
+        ((1, 1, 2, 2, 2, 2), {}, "2 or 3 spatial axes"),
         ((1, 1, 4, 4), {"spacing": (1, 1, 1)}, "2 numbers"),
         ((1, 1, 4, 4), {"spacing": (1, 0)}, "positive"),
         ((1, 1, 4, 4), {"truncate": 0}, "truncate"),

@@ -64,7 +64,7 @@ def faults_and_coverage(model, rank):
     images, labels = scans(2, [100])
     with (
         mock.patch("shapeloss._utils.checks.is_readable", return_value=False),
-        mock.patch("shapeloss.losses.targets.is_readable", return_value=False),
+        mock.patch("shapeloss.losses._target.is_readable", return_value=False),
     ):
         for factor in (7, 0, 0):
             step_loss(images, labels * factor if rank else labels).backward()

@@ -52,7 +52,7 @@ def test_networks_learn_from_meta_tensors(model_2d, build, layer, two_heads, dev
     assert criterion.loss.coverage()["whole"] == 1
     if two_heads:
         assert net.layer == layer
-        assert criterion.loss.terms["band"] > 0
+        assert criterion.loss.terms["anchor"] > 0
 
     fresh = build().to(device)
     fresh.load_state_dict(bare.state_dict())

@@ -1,4 +1,4 @@
-"""Every public loss beside MONAI's Dice + CE: in 2D and 3D, small and large, at one depth or three."""
+"""Every public loss beside MONAI's Dice + CE: 2D and 3D, small and large, at 1 depth or 3."""
 
 import functools
 from collections.abc import Callable, Iterator

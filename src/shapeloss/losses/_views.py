@@ -77,7 +77,7 @@ def find_views(
     """
     size, spacing = tuple(batch.raw.shape[2:]), batch.spacing
     grid = [min(length, CELLS[len(size)]) for length in size]
-    axes = [torch.arange(length, device=spacing.device) for length in size]
+    axes = [torch.arange(length, dtype=torch.int32, device=spacing.device) for length in size]
     cells = _flat_index([axis * n // len(axis) for axis, n in zip(axes, grid, strict=True)], grid)
     counts = _count_in_cells(batch, labels, cells, math.prod(grid)).unflatten(2, grid)
     several = counts.flatten(2).sum(2) * spacing.prod(1, keepdim=True) > most_for_one
@@ -101,8 +101,8 @@ def find_views(
 
     own = None
     if ranks is not None and instances > 1:
-        at = cells.expand(*layout[::2], -1) if voxels is None else cells[voxels].movedim(1, 2)
-        own = ranks.gather(2, at.flatten(2)).unflatten(2, (-1, math.prod(shape))).movedim(2, 1)
+        at = cells if voxels is None else cells[voxels].movedim(1, 2).flatten(2)
+        own = ranks.gather(2, at.long().expand(*layout[::2], -1)).unflatten(2, (-1, math.prod(shape))).movedim(2, 1)
         own = (own == slots)[:, :, :, None]
     return Views(shape, layout, spacing.flatten(0, 2), centre.flatten(0, 2), voxels, own)
 
@@ -113,10 +113,11 @@ def _count_in_cells(batch: Batch, labels: Tensor, cells: Tensor, total: int) -> 
     counts = batch.spacing.new_zeros(len(values), channels, total)
     if values.is_floating_point():
         inside = batch.inside(batch.classes).flatten(2).to(counts.dtype)
-        counts[:, 1:].scatter_add_(2, cells.expand_as(inside), inside)
+        counts[:, 1:].scatter_add_(2, cells.long().expand_as(inside), inside)
     else:
-        index = cells.add(values[:, 0], alpha=total)
-        counts.flatten(1).scatter_add_(1, index, counts.new_ones(()).expand_as(index))
+        first = torch.arange(0, counts.numel(), channels * total, device=cells.device).int()
+        index = (cells + first[:, None]).add_(values[:, 0], alpha=total).flatten()
+        counts.view(-1).index_add_(0, index, counts.new_ones(()).expand_as(index))
     return (counts[:, labels.clamp(min=0)] * (labels > 0)[:, :, None]).sum(2)
 
 
