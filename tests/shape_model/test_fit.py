@@ -46,7 +46,7 @@ def test_the_pca_is_the_svd_of_the_centred_maps(device):
 
 def test_the_fitted_masks_have_white_coefficients_as_the_model_encodes_them(model_2d, device):
     code = model_2d.encode(distances(kidney_masks(2, range(40), device)))
-    white = (code.coefficients / model_2d.basis.deviations).cpu().numpy()
+    white = model_2d.in_deviations(code.coefficients).cpu().numpy()
     np.testing.assert_allclose(white.mean(0), 0, atol=0.15)
     np.testing.assert_allclose(np.cov(white.T), np.eye(6), atol=0.15)
     np.testing.assert_allclose(model_2d.summary.translations, code.pose.translation.cpu(), atol=0.2)

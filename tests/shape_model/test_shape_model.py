@@ -101,7 +101,7 @@ def test_flips_and_axis_orders_leave_the_coefficients_alone(model, dims, device)
         for flipped in ([], [2], [2, 3]):
             moved = sdm.permute(0, 1, *(2 + axis for axis in order)).flip(flipped)
             code = model.encode(moved, spacing=[SPACING[dims][axis] for axis in order])
-            assert ((code.coefficients - expected) / model.basis.deviations).abs().max() < 0.02
+            assert model.in_deviations(code.coefficients - expected).abs().max() < 0.02
 
 
 def test_a_tight_and_a_loose_crop_give_one_code(model, dims, device):
@@ -110,7 +110,7 @@ def test_a_tight_and_a_loose_crop_give_one_code(model, dims, device):
     tight = loose[(..., *(slice(part.start - 2, part.stop + 2) for part in box))]
     first, second = (model.encode(distances(mask)) for mask in (loose, tight))
     assert degrees_between(first.pose.rotation.cpu(), second.pose.rotation.cpu()) < 0.5
-    assert ((first.coefficients - second.coefficients) / model.basis.deviations).abs().max() < 0.2
+    assert model.in_deviations(first.coefficients - second.coefficients).abs().max() < 0.2
 
 
 def test_another_spacing_and_size_give_the_same_shape(model_2d, device):
@@ -119,7 +119,7 @@ def test_another_spacing_and_size_give_the_same_shape(model_2d, device):
     large = model_2d.encode(sdm, spacing=grid["spacing"])
     usual = model_2d.encode(distances(kidney_masks(2, UNSEEN, device, scale=1.0)))
     np.testing.assert_allclose((large.pose.scale / usual.pose.scale).cpu(), 1.4, rtol=0.01)
-    gap = (large.coefficients - usual.coefficients) / model_2d.basis.deviations
+    gap = model_2d.in_deviations(large.coefficients - usual.coefficients)
     assert gap[:, :2].abs().max() < 0.35
 
 
@@ -138,7 +138,7 @@ def test_the_network_corrects_a_wrong_pose(model_2d, device):
     error = (turn(2, 10), np.array([3.0, -3.0]), 1.06)
     wrong = right.compose(sl.Pose(*(torch.tensor(part).to(sdm)[None] for part in error)))
     spacing = torch.tensor(SPACING[2], device=device).expand(8, 2)
-    corrected = wrong.compose(model_2d.transformer.correction(sdm, spacing, wrong))
+    corrected = wrong.compose(model_2d.on(device).transformer.correction(sdm, spacing, wrong))
     assert degrees_between(corrected.rotation.cpu(), right.rotation.cpu()).max() < 4
     assert (corrected.translation - right.translation).norm(dim=1).max() < 1.7
     assert (corrected.scale / right.scale - 1).abs().max() < 0.03
@@ -154,6 +154,14 @@ def test_the_network_steadies_the_pose_of_a_bitten_map(model_2d, device):
         return (clean.translation - faulty.translation).norm(dim=1).mean()
 
     assert drift(model_2d) < 0.7 * drift(fit_kidneys(2, 40, pose="moments", cells=1500))
+
+
+def test_coefficients_in_deviations_stay_on_their_device(model_2d, device):
+    steps = torch.tensor([[-2.0], [0.5]])
+    found = model_2d.in_deviations((steps * model_2d.basis.deviations).to(device))
+    torch.testing.assert_close(found, steps.expand(2, 6).to(device))
+    elsewhere = torch.empty(2, 6, device="meta")
+    assert copy.deepcopy(model_2d).in_deviations(elsewhere).device == elsewhere.device
 
 
 def test_the_model_stays_frozen_inside_a_network_that_trains(model_2d, device):

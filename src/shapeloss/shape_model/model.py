@@ -43,7 +43,7 @@ _FALSE_ALARMS, _LEAST_THRESHOLD = 0.05, 1.5
 class ShapeCode(NamedTuple):
     """A shape as its pose and its coefficients `(B, K)` along the modes.
 
-    Divide the coefficients by `basis.deviations` to read them in standard deviations.
+    `ShapeModel.in_deviations` gives the coefficients in standard deviations.
     """
 
     pose: Pose
@@ -171,6 +171,10 @@ class ShapeModel(Module):
             pose = read_pose(code.pose, coefficients, frame.dims)
             sdm = resample(model.basis.reconstruct(coefficients), frame.step, pose.inverse(), grid)
             return reconcile(sdm, self.summary, frame.truncation) * per_sample(pose.scale, sdm)
+
+    def in_deviations(self, coefficients: Tensor) -> Tensor:
+        """Coefficients `(..., K)` in standard deviations of their modes, on their own device."""
+        return coefficients / self.on(coefficients.device).basis.deviations
 
     def label_map(self, coefficients: Tensor | None = None) -> Tensor:
         """The labels `(*G,)` on the model's grid of the shape `(K,)`; by default, of the mean."""
