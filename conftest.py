@@ -4,11 +4,9 @@ from importlib.util import find_spec
 
 import pytest
 
+pytest_plugins = ["missing_packages"]
+
 _NEEDS = {
-    "src/shapeloss/distance/gpu.py": "triton",
-    "src/shapeloss/sums/gpu.py": "triton",
-    "src/shapeloss/sums/gpu_kernels.py": "triton",
-    "src/shapeloss/integrations/monai.py": "monai",
     "src/shapeloss/integrations/nnunet/trainer.py": "nnunetv2",
     "src/shapeloss/integrations/nnunet/padding.py": "nnunetv2",
     "src/shapeloss/integrations/nnunet/lookup": "nnunetv2",
