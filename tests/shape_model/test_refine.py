@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from monai.data import MetaTensor
 from phantoms import SHAPE, SPACING, dice, hearts, kidney_masks, kidney_pair, turn
 from scipy import ndimage
 from skimage.measure import euler_number
@@ -449,6 +448,8 @@ def test_probabilities_give_probabilities(model_2d, device):
 
 @pytest.mark.parametrize("store", [logits_of, torch.Tensor.float])
 def test_a_meta_tensor_keeps_its_metadata(model_2d, store):
+    from monai.data import MetaTensor
+
     affine = torch.diag(torch.tensor([2.0, 2.5, 1.0], dtype=torch.float64))
     given = MetaTensor(store(damaged(kidney_masks(2, [100])))[0], affine, {"filename_or_obj": "a"})
     given.push_applied_operation({"class": "Flip"})
