@@ -1,4 +1,4 @@
-"""What the items share beyond masks: a default shape model, and a network of nnU-Net's size."""
+"""What the items share beyond masks: a default shape model, a batch and MONAI's loss."""
 
 import functools
 
@@ -34,11 +34,3 @@ def batch(setup: Setup, zoom: float = 1) -> tuple[Tensor, Tensor]:
     odds = 8 * labels.roll(3, 2) - 4.0
     logits = torch.cat([-odds, odds], 1) + torch.randn(2, 2, *mask.shape[2:], device=setup.device)
     return logits.requires_grad_(), labels
-
-
-def nnunet_sized(setup: Setup) -> nn.Module:
-    """Six levels of 32 to 320 channels, as nnU-Net plans for this grid."""
-    from monai.networks.nets import DynUNet
-
-    strides = [1, 2, 2, 2, 2, (2, 2, 1)]
-    return DynUNet(3, 1, 2, [3] * 6, strides, strides[1:]).to(setup.device)
