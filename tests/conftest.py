@@ -1,5 +1,7 @@
 """`pytest --device cuda` runs every test that takes the `device` fixture on that device."""
 
+import os
+
 import pytest
 import torch
 from phantoms import SPACING, fit_kidneys, hearts, kidney_pair
@@ -13,6 +15,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     torch.set_num_threads(1)
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic mode demands it
     name = config.getoption("--device")
     try:
         torch.zeros(1, device=name).item()
@@ -30,8 +33,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-# The models are fitted once, and shared. They follow their input, so deepcopy one before it meets
-# another device than `device`, or before changing it.
+# The models are fitted once, and shared. They stay on the CPU. Deepcopy one before changing it.
 @pytest.fixture(scope="session")
 def model_2d():
     """An STN and 6 modes of the kidneys in phantoms.py."""
