@@ -27,11 +27,11 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 
 OPTIONS = (
     ("labels",),
-    ("labels", "weight", "moments", "normalizer"),
-    ("labels", "ignored", "weight", "smoothing", "moments", "normalizer"),
+    ("labels", "weight", "moments", "kept"),
+    ("labels", "ignored", "weight", "smoothing", "moments", "kept"),
     ("labels", "ignored", "weight", "squared"),
     ("labels", "sigmoid", "weight", "smoothing"),
-    ("soft", "ignored", "smoothing", "moments", "normalizer"),
+    ("soft", "ignored", "smoothing", "moments", "kept"),
     ("soft", "sigmoid", "ignored", "weight", "squared", "moments"),
 )
 
@@ -59,19 +59,21 @@ def triton_runs(bench: Bench) -> str:
 def sums_equal_the_cpus(
     options: tuple[str, ...], shape: Shape, layout: str, dtype: torch.dtype, bench: Bench
 ) -> str:
-    """Each column of the table, the normalizer and the gradient, for logits of this `shape`."""
+    """The table's columns, the kept probabilities and the gradient, for logits of this `shape`."""
     drawn = draw(options, shape, dtype)
-    inputs = _convert(drawn, lambda x: LAYOUTS[layout](x.to(bench.device)))
+    inputs = _convert(
+        drawn, lambda x: LAYOUTS[layout if x.ndim > 1 else "contiguous"](x.to(bench.device))
+    )
     exact = _convert(drawn, lambda x: x.double() if x.is_floating_point() else x)
     expected = plain.sums(exact)
-    by_table, by_normalizer = (torch.randn(part.shape) for part in expected)
+    by_table, by_kept = (torch.randn(part.shape) for part in expected)
     by_table[..., MOMENTS + 1 :] /= max(shape[2:]) ** 2  # or the moments would drown the rest
     with _launches(bench.device) as names:
         found = torch.ops.shapeloss.voxel_sums(*inputs)
-        slopes = by_table.to(bench.device), by_normalizer.to(bench.device)
+        slopes = by_table.to(bench.device), by_kept.to(bench.device)
         gradient = torch.ops.shapeloss.voxel_gradient(*slopes, *inputs)
     of_sums = require_close(_columns(*found), _columns(*expected), 2e-5)
-    exact_gradient = plain.gradient(exact, by_table.double(), by_normalizer.double())
+    exact_gradient = plain.gradient(exact, by_table.double(), by_kept.double())
     of_gradient = require_close([gradient], [exact_gradient], max(2e-5, torch.finfo(dtype).eps))
     return f"sums: {of_sums}; gradient: {of_gradient}; {_describe(names)}"
 
@@ -101,7 +103,10 @@ def draw(options: tuple[str, ...], shape: Shape, dtype: torch.dtype) -> Inputs:
         torch.rand(batch, channels if sigmoid else 1, *grid) if "weight" in options else None,
         sigmoid,
         0.1 * ("smoothing" in options),
-        *(flag in options for flag in ("squared", "moments", "normalizer")),
+        "squared" in options,
+        "moments" in options,
+        (torch.arange(channels) - channels // 2).clamp(min=-1) if "kept" in options else None,
+        (channels - channels // 2) * ("kept" in options),
     )
 
 
@@ -109,9 +114,9 @@ def _convert(inputs: Inputs, convert: Callable[[Tensor], Tensor]) -> Inputs:
     return Inputs._make(convert(part) if isinstance(part, Tensor) else part for part in inputs)
 
 
-def _columns(table: Tensor, normalizer: Tensor) -> list[Tensor]:
+def _columns(table: Tensor, kept: Tensor) -> list[Tensor]:
     """What is compared on its own. Moments of odd order nearly cancel, so all count together."""
-    return [normalizer, *table[..., : MOMENTS + 1].unbind(2), table[..., MOMENTS:]]
+    return [kept, *table[..., : MOMENTS + 1].unbind(2), table[..., MOMENTS:]]
 
 
 @contextlib.contextmanager

@@ -143,8 +143,8 @@ def test_an_accelerators_route_gives_the_cpus_result(model_2d, heads, align, mon
 def test_the_preset_is_this_composite(model_2d, batch, with_model):
     model = model_2d if with_model else None
     terms = {"voxels": sl.SurfaceCrossEntropyLoss(model), "moments": sl.MomentPoseLoss()}
-    for name in ("pose", "modes") * with_model:
-        terms[name] = sl.ShapeFeatureLoss(model, features=[name], align="target")
+    for name, norm in [("pose", "l1"), ("modes", "l2")] * with_model:
+        terms[name] = sl.ShapeFeatureLoss(model, features=[name], align="target", norm=norm)
     weights = {name: DEFAULT_WEIGHTS[name] for name in terms}
     options = {"base": sl.DiceCrossEntropyLoss(), "calibration": "running", "ramp_steps": 200}
     composite = sl.CompositeLoss(terms, weights=weights, **options)

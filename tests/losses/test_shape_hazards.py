@@ -139,6 +139,18 @@ def test_tf32_changes_little_for_an_organ_far_from_the_centre(model_2d):
     assert (rounded_gradient - gradient).norm() < 3e-3 * gradient.norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_features_gradient_survives_half_precision_where_the_network_is_sure(
+    model_2d, dtype, device
+):
+    labels, other = kidney_masks(2, [100], device), kidney_masks(2, [101], device)
+    logits, gradients = torch.cat([~other, other], 1) * 6.0, []
+    for inputs in (logits.requires_grad_(), logits.detach().to(dtype).requires_grad_()):
+        value = 1024 * sl.ShapeFeatureLoss(model_2d)(inputs, labels)  # as a GradScaler would
+        gradients.append(torch.autograd.grad(value, inputs)[0])
+    assert (gradients[1] - gradients[0]).norm() < torch.finfo(dtype).eps * gradients[0].norm()
+
+
 def test_casting_the_buffers_as_fsdp_does_changes_nothing(model_2d):
     labels, sdm = kidney_masks(2, [100]), distances(kidney_masks(2, [101]))
     plain, cast = sl.ShapeLoss(model_2d), sl.ShapeLoss(model_2d)

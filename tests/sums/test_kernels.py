@@ -25,7 +25,7 @@ LAYOUTS = {
 def draw(seed, channels=None, grid=None, dtype=torch.float32, device="cpu", **options):
     """A seeded draw from all the options, types and layouts."""
     rng = np.random.default_rng(seed)
-    sigmoid, soft, squared, moments, normalizer, masked, weighted = (rng.random(7) < 0.5).tolist()
+    sigmoid, soft, squared, moments, keeping, masked, weighted = (rng.random(7) < 0.5).tolist()
     sigmoid = options.pop("sigmoid", sigmoid)
     channels = channels or int(rng.choice([1 if sigmoid else 2, 2, 3, 5, 14]))
     grid = grid or [(1100,), (37, 30), (3, 1, 5), (7, 10, 17), (8, 16)][rng.integers(5)]
@@ -50,7 +50,10 @@ def draw(seed, channels=None, grid=None, dtype=torch.float32, device="cpu", **op
         float(rng.choice([0, 0.1])),
         squared,
         moments and len(grid) > 1,
-        normalizer and not sigmoid,
+        torch.tensor(rng.permutation(np.arange(channels) - channels // 2).clip(-1), device=device)
+        if keeping
+        else None,
+        (channels - channels // 2) * keeping,
     )._replace(**options)
 
 
@@ -70,19 +73,19 @@ def assert_close(found, expected, scale, tolerance=2e-6):
 
 def assert_like_plain(backend, inputs):
     exact = in_float64(inputs)
-    (table, normalizer), expected = backend.sums(inputs), plain.sums(exact)
-    assert table.dtype == normalizer.dtype == torch.float32
+    (table, kept), expected = backend.sums(inputs), plain.sums(exact)
+    assert table.dtype == kept.dtype == torch.float32
     assert_close(table[..., :MOMENTS], expected[0][..., :MOMENTS], 1.0)
     moments = expected[0][..., MOMENTS:]
     assert_close(table[..., MOMENTS:], moments, moments.amax(2, keepdim=True))
-    assert_close(normalizer, expected[1], 1.0)
+    assert_close(kept, expected[1], 1.0)
 
-    by_table, by_normalizer = torch.randn_like(table), torch.randn_like(normalizer)
+    by_table, by_kept = torch.randn_like(table), torch.randn_like(kept)
     by_table[..., MOMENTS + 1 :] /= max(inputs.logits.shape[2:]) ** 2
-    found = backend.gradient(inputs, by_table, by_normalizer)
+    found = backend.gradient(inputs, by_table, by_kept)
     like = torch.empty_like(inputs.logits)
     assert (found.dtype, found.stride()) == (like.dtype, like.stride())
-    expected = plain.gradient(exact, by_table.cpu().double(), by_normalizer.cpu().double())
+    expected = plain.gradient(exact, by_table.cpu().double(), by_kept.cpu().double())
     assert_close(found, expected, 1.0, max(4e-6, torch.finfo(found.dtype).eps))
 
 
@@ -191,7 +194,7 @@ def test_triton_reads_and_writes_half_precision(interpreted, seed, dtype):
 def test_triton_moves_little_more_than_three_times_the_logits(gpu, interpret, channels):
     logits = torch.randn(1, channels, 4, 16, 16, dtype=torch.float16)
     labels = torch.randint(channels, (1, 1, 4, 16, 16), dtype=torch.uint8)
-    inputs = Inputs(logits, labels, labels > 0, labels.float(), moments=True, normalizer=True)
+    inputs = Inputs(logits, labels, labels > 0, labels.float(), moments=True)
     moved = interpret(traffic, gpu.sums, inputs)
     moved += interpret(traffic, gpu.gradient, inputs, *plain.sums(inputs))
     assert 3 < moved / logits.nbytes < 4
@@ -242,11 +245,11 @@ def test_numba_serves_float32(dtype):
 @pytest.mark.parametrize(("seed", "channels"), list(enumerate([2, 2, 3, 5, 14, 16, 118, 300])))
 def test_the_entry_point_on_the_device(device, seed, channels, dtype):
     inputs = draw(seed, channels, [(6, 16, 16), (37, 30)][seed % 2], dtype, device)
-    *sums, normalizer, gradient = step(inputs)
-    *exact_sums, exact_normalizer, exact_gradient = step(in_float64(inputs))
+    *sums, kept, gradient = step(inputs)
+    *exact_sums, exact_kept, exact_gradient = step(in_float64(inputs))
     for found, expected in zip(sums, exact_sums, strict=True):
         assert_close(found, expected, expected.abs().max(), 1e-5)
-    assert_close(normalizer, exact_normalizer, 1.0)
+    assert_close(kept, exact_kept, 1.0)
     tolerance = max(2e-5, torch.finfo(dtype).eps)
     assert_close(gradient, exact_gradient, exact_gradient.abs().max(), tolerance)
 
@@ -255,6 +258,6 @@ def step(inputs):
     """The sums, and the gradient of a loss that uses them all."""
     inputs.logits.requires_grad_()
     sums = voxel_sums(inputs)
-    loss = sum(part.log1p().sum() for part in sums[:5]) + sums.normalizer.square().sum() / 100
+    loss = sum(part.log1p().sum() for part in sums[:5]) + sums.probabilities.square().sum() / 100
     loss = loss + sums.predicted.square().mean().sqrt()
     return *sums, *torch.autograd.grad(loss, inputs.logits)

@@ -28,7 +28,8 @@ def inputs(request):
         float(rng.choice([0, 0.1])),
         squared,
         moments,
-        normalizer=not sigmoid,
+        torch.tensor([1, -1, 0, -1][:channels] if channels > 2 else [0, -1][:channels]),
+        2 if channels > 2 else 1,
     )
 
 
@@ -57,8 +58,7 @@ def test_the_sums_are_their_formulas(inputs):
     for ours, mass in [(found.predicted, p * m), (found.truth, y)]:
         expected = np.einsum("bcv,iv,jv->bcij", mass.reshape(2, channels, -1), u, u)
         np.testing.assert_allclose(ours, expected, atol=1e-9)
-    if inputs.normalizer:
-        np.testing.assert_allclose(found.normalizer, special.logsumexp(z, 1, keepdims=True))
+    np.testing.assert_allclose(found.probabilities, (p * m)[:, [2, 0] if channels > 2 else [0]])
 
 
 def test_the_gradient_is_autograds(inputs):

@@ -55,6 +55,12 @@ def numbers(values: Sequence[float], like: Tensor) -> Tensor:
     return torch.stack([one * value for value in values])
 
 
+def indices(values: Sequence[int], device: torch.device) -> Tensor:
+    """Likewise for any number of whole numbers from -1 up, in two launches."""
+    every = torch.arange(-1, max(values) + 1, device=device)
+    return torch.stack([every[value + 1] for value in values])
+
+
 def per_channel(values: Tensor, like: Tensor) -> Tensor:
     """Shape `values` `(C,)` to broadcast over the channels of `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 2))

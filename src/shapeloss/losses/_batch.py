@@ -10,7 +10,14 @@ from torch import Tensor
 from shapeloss._utils.checks import Problem, gate
 from shapeloss._utils.logits import log_odds, one_against_rest, require_logits
 from shapeloss._utils.spacing import Spacing, finest_step, read_spacing
-from shapeloss._utils.tensors import is_readable, join, per_channel, strip_metadata, to_float32
+from shapeloss._utils.tensors import (
+    indices,
+    is_readable,
+    join,
+    per_channel,
+    strip_metadata,
+    to_float32,
+)
 from shapeloss.distance import distance_map
 from shapeloss.losses._target import read_target
 from shapeloss.shape_model.structures import Structures
@@ -39,7 +46,7 @@ class Request(NamedTuple):
     weight: Tensor | None = None
     squared: bool = False
     moments: bool = False
-    normalizer: bool = False
+    channels: tuple[int, ...] = ()  # those whose probabilities to keep
 
 
 def merge_requests(first: Request, second: Request) -> Request:
@@ -50,7 +57,7 @@ def merge_requests(first: Request, second: Request) -> Request:
         weighted.weight,
         weighted.squared,
         first.moments or second.moments,
-        first.normalizer or second.normalizer,
+        tuple(sorted({*first.channels, *second.channels})),
     )
 
 
@@ -60,7 +67,7 @@ def _serves(planned: Request, wanted: Request) -> bool:
         (wanted.smoothing is None or wanted.smoothing == (planned.smoothing or 0))
         and (wanted.weight is None or same_weight)
         and (planned.moments or not wanted.moments)
-        and (planned.normalizer or not wanted.normalizer)
+        and all([channel in planned.channels for channel in wanted.channels])
     )
 
 
@@ -145,7 +152,8 @@ class Batch:
             float(request.smoothing or 0),
             request.squared,
             request.moments,
-            request.normalizer and not self.sigmoid,
+            self._slots(request.channels) if request.channels else None,
+            len(request.channels),
         )
 
     def sums(self, request: Request) -> Sums:
@@ -153,6 +161,12 @@ class Batch:
         if _serves(self.planned, request):
             return self.share("sums", lambda: voxel_sums(self.inputs(self.planned)))
         return voxel_sums(self.inputs(request))
+
+    def kept_probabilities(self, channels: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """The pass's masked probabilities of at least these channels, and where each lies."""
+        request = Request(channels=channels)
+        kept = self.planned.channels if _serves(self.planned, request) else channels
+        return self.sums(request).probabilities, self._slots(kept)
 
     def log_odds(self, structures: Structures) -> Tensor:
         """The predicted log-odds `(B, K, *S)` of each structure against all else."""
@@ -264,6 +278,10 @@ class Batch:
             return steps
         zoom = [fine / size for fine, size in zip(self.finest, self.raw.shape[2:], strict=True)]
         return steps * read_spacing(zoom, self.raw)
+
+    def _slots(self, channels: tuple[int, ...]) -> Tensor:
+        slots = [channels.index(n) if n in channels else -1 for n in range(self.raw.shape[1])]
+        return self.share(("slots", channels), lambda: indices(slots, self.raw.device))
 
     def _count_voxels(self) -> Tensor:
         if self.valid is not None:

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.module import Module
+from shapeloss._utils.tensors import indices
 from shapeloss.distance.soft import straight_through
 from shapeloss.geometry.components import count_topology
 from shapeloss.geometry.exposure import is_cut
 from shapeloss.geometry.moments import ball_radius, measure_moments
 from shapeloss.geometry.pose import Pose, pose_difference
 from shapeloss.geometry.sampling import per_sample
-from shapeloss.losses._batch import Batch, Request
+from shapeloss.losses._batch import Batch
 from shapeloss.losses._organs import Organs
 from shapeloss.losses._stack import ModelStack, stack_padded
 from shapeloss.losses._views import Views, as_images, find_views, take
@@ -151,15 +152,9 @@ class Encoder(Module):
         if batch.sdm is not None:
             sdm = self._take_maps(views, batch.predicted_distances(sum(self.organs.sizes)))
             return sdm if known is None else torch.where(known, sdm, targets.sdm)
-        channels = labels.flatten(1) - int(batch.sigmoid)
-        logits = take(views, batch.raw, channels).to(batch.dtype)
-        if batch.sigmoid:
-            p = logits.sigmoid()
-        else:
-            normalizer = batch.sums(Request(normalizer=True)).normalizer
-            p = (logits - take(views, normalizer, channels)).exp()
+        volumes, slots = batch.kept_probabilities(self.organs.channels(batch))
+        p = take(views, volumes, slots[(labels.flatten(1) - int(batch.sigmoid)).clamp(min=0)])
         p = as_images(views, _unite(p, labels, batch.sigmoid), 0.0)
-        p = p if known is None else p * known
         sdm = batch.distances_of(p > 0.5, self.organs.reach, spacing=views.spacing)
         return straight_through(sdm, p, views.spacing)
 
@@ -245,15 +240,14 @@ class Encoder(Module):
 
 
 def _label_table(structures: list[Structures], device: torch.device) -> Tensor:
-    """`(M, Q, L)`, padded with -1. Unlike `torch.tensor`, this copies nothing from the host."""
+    """`(M, Q, L)`, padded with -1."""
     rows = max([len(own) for own in structures])
     columns = max([len(labels) for own in structures for labels in own])
     flat: list[int] = []
     for own in structures:
         for labels in (*own, *[()] * (rows - len(own))):
             flat += [*labels, *[-1] * (columns - len(labels))]
-    every = torch.arange(-1, max(flat) + 1, device=device)
-    return torch.stack([every[label + 1] for label in flat]).view(-1, rows, columns)
+    return indices(flat, device).view(-1, rows, columns)
 
 
 def _unite(values: Tensor, labels: Tensor, overlapping: bool) -> Tensor:

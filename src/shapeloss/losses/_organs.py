@@ -72,6 +72,11 @@ class Organs:
         """The same for all `K` structures in a row."""
         return tuple(labels for own in self.by_model(batch) for labels in own)
 
+    def channels(self, batch: Batch) -> tuple[int, ...]:
+        """The logits' channels that any model describes."""
+        own = [self._structures(index, batch) for index in range(len(self.models))]
+        return tuple(n - batch.sigmoid for n in unite(tuple(s for one in own for s in one)))
+
     def spacing(self) -> Spacing:
         """The spacing that all the fitted masks had."""
         first: Any = spacing_or_default(self.models[0], None)

@@ -102,7 +102,11 @@ def find_views(
     own = None
     if ranks is not None and instances > 1:
         at = cells if voxels is None else cells[voxels].movedim(1, 2).flatten(2)
-        own = ranks.gather(2, at.long().expand(*layout[::2], -1)).unflatten(2, (-1, math.prod(shape))).movedim(2, 1)
+        own = (
+            ranks.gather(2, at.long().expand(*layout[::2], -1))
+            .unflatten(2, (-1, math.prod(shape)))
+            .movedim(2, 1)
+        )
         own = (own == slots)[:, :, :, None]
     return Views(shape, layout, spacing.flatten(0, 2), centre.flatten(0, 2), voxels, own)
 

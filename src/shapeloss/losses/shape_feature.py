@@ -109,8 +109,8 @@ class ShapeFeatureLoss(SegmentationLoss):
         self.register_state("_shares", torch.tensor(shares, dtype=torch.float32), saved=False)
 
     def request(self, batch: Batch) -> Request:
-        """With one head, the softmax's denominator, from which any voxel's probability follows."""
-        return Request(normalizer=batch.sdm is None)
+        """With one head, the probabilities of the models' labels."""
+        return Request(channels=self.encoder.organs.channels(batch) if batch.sdm is None else ())
 
     def compute(self, batch: Batch) -> Measured:
         """Each sample's features."""

@@ -25,22 +25,22 @@ def serves(inputs: Inputs) -> bool:
 
 
 def sums(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """The table and the normalizer. With a table for each job, no sum depends on the threads."""
-    table, normalizer = allocate(inputs)
+    """The table and the probabilities. With a table for each job, no sum depends on the threads."""
+    table, kept = allocate(inputs)
     jobs, arguments = _prepare(inputs)
     tables = np.zeros((jobs, *table.shape[1:]))
-    output = _operand(normalizer) if inputs.normalizer else _ZERO
+    output = _operand(kept) if inputs.kept else _ZERO
     run([(add_sums, jobs)], (*arguments, tables, output), inputs.logits.numel())
     table.numpy()[:] = tables.reshape(len(table), -1, *table.shape[1:]).sum(1)
-    return table, normalizer
+    return table, kept
 
 
-def gradient(inputs: Inputs, by_table: Tensor, by_normalizer: Tensor) -> Tensor:
+def gradient(inputs: Inputs, by_table: Tensor, by_kept: Tensor) -> Tensor:
     """The logits' gradient, in their layout, from the gradients of what `sums` gave."""
     jobs, arguments = _prepare(inputs)
     arguments += (
         by_table.contiguous().numpy(force=True),
-        _operand(by_normalizer) if inputs.normalizer else _ZERO,
+        _operand(by_kept) if inputs.kept else _ZERO,
     )
     result = _empty_like(inputs.logits)
     with writable(result) as flat:
@@ -54,12 +54,13 @@ def _prepare(inputs: Inputs) -> tuple[int, tuple]:
     voxels = math.prod(grid)
     options = Options(
         channels, voxels, moment_side(inputs), not inputs.target.is_floating_point(),
-        inputs.sigmoid, float(inputs.smoothing), inputs.squared, inputs.normalizer,
+        inputs.sigmoid, float(inputs.smoothing), inputs.squared,
     )  # fmt: skip
     valid = _TRUE if inputs.valid is None else _operand(inputs.valid)
     weight = _ZERO if inputs.weight is None else _operand(inputs.weight)
     operands = _operand(inputs.logits), _operand(inputs.target), valid, weight
-    return batch * math.ceil(voxels / JOB), (options, np.array(grid), *operands)
+    slots = np.full(channels, -1) if inputs.slots is None else inputs.slots.numpy()
+    return batch * math.ceil(voxels / JOB), (options, np.array(grid), slots, *operands)
 
 
 def _operand(tensor: Tensor) -> Operand:

@@ -14,12 +14,13 @@ from shapeloss._utils.simd import LANES, if_equal, if_less, load, maximum, minim
 from shapeloss._utils.simd_math import exp, log1p
 from shapeloss.sums import cpu_tiles as tiles
 from shapeloss.sums.cpu_tiles import (
+    BY_KEPT,
     BY_P,
     LESSER,
     LOG_TOTAL,
-    NORMALIZER,
     PEAK,
     ROW,
+    SHARED,
     TARGET,
     TILE,
     TOTAL,
@@ -47,10 +48,10 @@ from shapeloss.sums.inputs import (
 
 @kernel
 def add_sums(
-    options: Options, grid: Array, logits: Operand, target: Operand, valid: Operand,
-    weight: Operand, tables: Array, normalizer: Operand, first: int, last: int,
+    options: Options, grid: Array, slots: Array, logits: Operand, target: Operand, valid: Operand,
+    weight: Operand, tables: Array, kept: Operand, first: int, last: int,
 ) -> None:  # fmt: skip
-    """Add to each job's table `(C, columns)`, and write the normalizer."""
+    """Add to each job's table `(C, columns)`, and write the kept probabilities."""
     tile = tiles.new_tile(options.channels)
     for job in range(first, last):
         sample, begin, end = tiles.locate(job, options.voxels)
@@ -60,25 +61,23 @@ def add_sums(
             _begin(options, grid, logits, place, tile)
             if not options.sigmoid:
                 for at in range(0, count, LANES):
-                    log_total = log1p(load(tile, TOTAL + at) - 1)
-                    store(tile, LOG_TOTAL + at, log_total)
-                    store(tile, NORMALIZER + at, load(tile, PEAK + at) + log_total)
-            if options.normalizer:
-                write(normalizer, place, 0, tile, NORMALIZER)
+                    store(tile, LOG_TOTAL + at, log1p(load(tile, TOTAL + at) - 1))
             for channel in range(options.channels):
                 _begin_channel(options, target, valid, weight, place, channel, tile)
                 if options.sigmoid:
                     _add_background(options, channel, count, tile, tables[job, channel])
                 _add_channel(options, channel, count, tile, tables[job, channel])
+                if slots[channel] >= 0:
+                    write(kept, place, slots[channel], tile, rows_of(channel)[1])
 
 
 @kernel
 def write_gradient(
-    options: Options, grid: Array, logits: Operand, target: Operand, valid: Operand,
-    weight: Operand, by_table: Array, by_normalizer: Operand, result: Operand,
+    options: Options, grid: Array, slots: Array, logits: Operand, target: Operand, valid: Operand,
+    weight: Operand, by_table: Array, by_kept: Operand, result: Operand,
     first: int, last: int,
 ) -> None:  # fmt: skip
-    """Write the logits' gradient. The normalizer's row gathers what the channels share."""
+    """Write the logits' gradient."""
     tile = tiles.new_tile(options.channels)
     for job in range(first, last):
         sample, begin, end = tiles.locate(job, options.voxels)
@@ -86,15 +85,21 @@ def write_gradient(
             count = min(TILE, end - start)
             place = sample, start, count
             _begin(options, grid, logits, place, tile)
-            read(by_normalizer, place, 0, tile, NORMALIZER)
+            for at in range(0, count, LANES):
+                store(tile, SHARED + at, 0)
             for channel in range(options.channels):
                 _begin_channel(options, target, valid, weight, place, channel, tile)
+                _set_quadratic(by_table[sample, channel, MOMENTS:], options.side, count, tile)
+                if slots[channel] >= 0:
+                    read(by_kept, place, slots[channel], tile, BY_KEPT)
+                    for at in range(0, count, LANES):
+                        store(tile, BY_P + at, load(tile, BY_P + at) + load(tile, BY_KEPT + at))
                 _differentiate_channel(options, channel, count, tile, by_table[sample, channel])
             for channel in range(options.channels):
                 own, p = rows_of(channel)
                 if not options.sigmoid:
                     for at in range(0, count, LANES):
-                        shared = load(tile, NORMALIZER + at) * load(tile, p + at)
+                        shared = load(tile, SHARED + at) * load(tile, p + at)
                         store(tile, own + at, load(tile, own + at) + shared)
                 write(result, place, channel, tile, own)
 
@@ -213,7 +218,6 @@ def _add_moments(mass: int, side: int, count: int, tile: Array, matrix: Array) -
 def _differentiate_channel(
     options: Options, channel: int, count: int, tile: Array, by: Array
 ) -> None:
-    _set_quadratic(by[MOMENTS:], options.side, count, tile)
     by_overlap, by_entropy, by_error = by[OVERLAP], by[ENTROPY], by[ERROR]
     by_background, by_background_error = by[BACKGROUND_ENTROPY], by[BACKGROUND_ERROR]
     gradient, predicted = rows_of(channel)
@@ -233,7 +237,7 @@ def _differentiate_channel(
             own = own * (1 - p) + by_miss * (valid - smoothed) * p
         store(tile, gradient + at, own)
         store(tile, predicted + at, p)
-        store(tile, NORMALIZER + at, load(tile, NORMALIZER + at) - own)
+        store(tile, SHARED + at, load(tile, SHARED + at) - own)
 
 
 @inner

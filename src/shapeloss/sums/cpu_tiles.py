@@ -23,8 +23,8 @@ ROW = TILE + LANES
 
 # Where the rows start. `U` has the four of `(1, *position)`, and `CHANNELS` two for each channel.
 # They are NumPy's integers, since numba would compile a function anew for each of Python's.
-TARGET, VALID, WEIGHT, TRUTH, BY_P = ROW * np.arange(5)
-PEAK, LESSER, TOTAL, LOG_TOTAL, NORMALIZER, U = ROW * np.arange(5, 11)
+TARGET, VALID, WEIGHT, TRUTH, BY_P, BY_KEPT = ROW * np.arange(6)
+PEAK, LESSER, TOTAL, LOG_TOTAL, SHARED, U = ROW * np.arange(6, 12)
 CHANNELS = int(U) + 4 * ROW
 
 Operand = tuple[Array, int, int, int]
@@ -44,7 +44,6 @@ class Options(NamedTuple):
     sigmoid: bool
     smoothing: float
     squared: bool
-    normalizer: bool
 
 
 @inner

@@ -36,19 +36,19 @@ def serves(inputs: Inputs) -> bool:
 
 
 def sums(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """The table and the normalizer. Atomics would add the programs' tables in a random order."""
-    table, normalizer = allocate(inputs)
+    """The table and the probabilities. Atomics would add the programs' tables in a random order."""
+    table, kept = allocate(inputs)
     tables = table.new_empty(len(table), _count_spans(inputs), *table.shape[1:])
-    _launch(write_sums, inputs, tables, normalizer if inputs.normalizer else None)
-    return torch.sum(tables, 1, out=table), normalizer
+    _launch(write_sums, inputs, tables, kept if inputs.kept else None)
+    return torch.sum(tables, 1, out=table), kept
 
 
-def gradient(inputs: Inputs, by_table: Tensor, by_normalizer: Tensor) -> Tensor:
+def gradient(inputs: Inputs, by_table: Tensor, by_kept: Tensor) -> Tensor:
     """The logits' gradient, in their type and layout, from the gradients of what `sums` gave."""
     result = torch.empty_like(inputs.logits)
-    shared = _operand(by_normalizer if inputs.normalizer else None)
+    kept = by_kept.contiguous() if inputs.kept else None
     with writable(result) as flat:
-        _launch(write_gradient, inputs, by_table.contiguous(), *shared, *_operand(flat))
+        _launch(write_gradient, inputs, by_table.contiguous(), kept, *_operand(flat))
     return result
 
 
@@ -59,7 +59,7 @@ def _launch(kernel: Any, inputs: Inputs, *arguments: Any) -> None:
     with torch.cuda.device_of(inputs.logits):
         kernel[(batch * _count_spans(inputs),)](
             *_operand(inputs.logits), *_operand(inputs.target), *_operand(valid),
-            *_operand(inputs.weight), *arguments,
+            *_operand(inputs.weight), inputs.slots, inputs.kept, *arguments,
             math.prod(grid), *[*grid, 1, 1][:3], float(inputs.smoothing),
             CHANNELS=channels, SIDE=moment_side(inputs), SIGMOID=inputs.sigmoid,
             LABELS=not inputs.target.is_floating_point(), SQUARED=inputs.squared,

@@ -20,15 +20,15 @@ BACKGROUND_ERROR = tl.constexpr(inputs.BACKGROUND_ERROR)
 MOMENTS = tl.constexpr(inputs.MOMENTS)
 
 
-@triton.jit(do_not_specialize=["depth", "height", "width"])
+@triton.jit(do_not_specialize=["count", "depth", "height", "width"])
 def write_sums(
     logits, logits_b, logits_c, logits_v, target, target_b, target_c, target_v,
     mask, mask_b, mask_c, mask_v, weight, weight_b, weight_c, weight_v,
-    tables, normalizer, voxels, depth, height, width, smoothing,
+    slots, count, tables, kept, voxels, depth, height, width, smoothing,
     CHANNELS: tl.constexpr, SIDE: tl.constexpr, SIGMOID: tl.constexpr, LABELS: tl.constexpr,
     SQUARED: tl.constexpr, ROWS: tl.constexpr, VOXELS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    """Write each program's table `(CHANNELS, columns)`, and the normalizer."""
+    """Write each program's table `(CHANNELS, columns)`, and the `count` kept probabilities."""
     sample, start, stop = _locate(voxels, SPAN)
     channel = tl.arange(0, ROWS)[:, None]
     real = channel < CHANNELS
@@ -61,8 +61,9 @@ def write_sums(
         u1, u2, u3 = _position(voxel, depth, height, width)
         predicted = _add_moments(predicted, p, u1, u2, u3, SIDE)
         true = _add_moments(true, truth, u1, u2, u3, SIDE)
-        if normalizer is not None:
-            tl.store(normalizer + sample * voxels + voxel, peak + log_total, mask=inside)
+        if kept is not None:
+            slot = tl.load(slots + channel, mask=real, other=-1)
+            tl.store(kept + (sample * count + slot) * voxels + voxel, p, mask=inside & (slot >= 0))
         start += VOXELS
 
     rows = _rows(tables, tl.program_id(0), channel, CHANNELS, SIDE)
@@ -71,11 +72,11 @@ def write_sums(
     _store_columns(rows + MOMENTS + SIDE * SIDE, true, real, SIDE * SIDE)
 
 
-@triton.jit(do_not_specialize=["depth", "height", "width"])
+@triton.jit(do_not_specialize=["count", "depth", "height", "width"])
 def write_gradient(
     logits, logits_b, logits_c, logits_v, target, target_b, target_c, target_v,
     mask, mask_b, mask_c, mask_v, weight, weight_b, weight_c, weight_v,
-    by_table, by_normalizer, by_b, by_c, by_v, result, result_b, result_c, result_v,
+    slots, count, by_table, by_kept, result, result_b, result_c, result_v,
     voxels, depth, height, width, smoothing,
     CHANNELS: tl.constexpr, SIDE: tl.constexpr, SIGMOID: tl.constexpr, LABELS: tl.constexpr,
     SQUARED: tl.constexpr, ROWS: tl.constexpr, VOXELS: tl.constexpr, SPAN: tl.constexpr,
@@ -105,6 +106,10 @@ def write_gradient(
             u1, u2, u3 = _position(voxel, depth, height, width)
             by_p += u1 * (by_1 + by_11 * u1) + u2 * (by_2 + by_21 * u1 + by_22 * u2)
             by_p += u3 * (by_3 + by_31 * u1 + by_32 * u2 + by_33 * u3)
+        if by_kept is not None:
+            slot = tl.load(slots + channel, mask=real, other=-1)
+            source = by_kept + (sample * count + slot) * voxels + voxel
+            by_p += tl.load(source, mask=inside & (slot >= 0), other=0.0)
         by_hit, by_miss = by_entropy, by_background
         if weight is not None:
             w = _read(weight, weight_b, weight_c, weight_v, sample, channel, voxel, real, inside)
@@ -117,12 +122,7 @@ def write_gradient(
         if SIGMOID:
             gradient = own * (1 - p) + by_miss * (valid - smoothed) * p
         else:
-            shared = -tl.sum(own, 0)[None, :]
-            if by_normalizer is not None:
-                shared += _read(
-                    by_normalizer, by_b, by_c, by_v, sample, channel, voxel, real, inside
-                )
-            gradient = own + shared * p
+            gradient = own - tl.sum(own, 0)[None, :] * p
         pointers, wanted = _address(
             result, result_b, result_c, result_v, sample, channel, voxel, real, inside
         )

@@ -27,7 +27,9 @@ class Inputs(NamedTuple):
         squared: Whether `weight` multiplies the squared error, and not the cross-entropy.
         moments: Whether to take the moments up to the second order, and not only the volumes.
             It needs 2 or 3 spatial axes.
-        normalizer: Whether to return the softmax's `logsumexp` too. Never with `sigmoid`.
+        slots: For each channel, its place among those whose probabilities are returned too, or
+            -1: `(C,)` in `int64`. `None` returns none.
+        kept: How many of those places there are.
     """
 
     logits: Tensor
@@ -38,7 +40,8 @@ class Inputs(NamedTuple):
     smoothing: float = 0.0
     squared: bool = False
     moments: bool = False
-    normalizer: bool = False
+    slots: Tensor | None = None
+    kept: int = 0
 
 
 def moment_side(inputs: Inputs) -> int:
@@ -47,9 +50,9 @@ def moment_side(inputs: Inputs) -> int:
 
 
 def allocate(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """Room for the table `(B, C, columns)`, and for the normalizer: `(B, 1, *S)`, or empty."""
+    """Room for the table `(B, C, columns)`, and for the probabilities `(B, kept, *S)`."""
     logits = inputs.logits
     dtype = torch.promote_types(logits.dtype, torch.float32)
     table = (*logits.shape[:2], MOMENTS + 2 * moment_side(inputs) ** 2)
-    normalizer = (logits.shape[0], 1, *logits.shape[2:]) if inputs.normalizer else (0,)
-    return logits.new_empty(table, dtype=dtype), logits.new_empty(normalizer, dtype=dtype)
+    probabilities = (logits.shape[0], inputs.kept, *logits.shape[2:])
+    return logits.new_empty(table, dtype=dtype), logits.new_empty(probabilities, dtype=dtype)

@@ -19,7 +19,7 @@ class Sums(NamedTuple):
         predicted: `Σ p u uᵀ`, `(B, C, n, n)`. With moments, `u` is 1 and then the position in
             voxels from the image's centre; without, only the 1. So `[..., 0, 0]` is `Σ p`.
         truth: The same of `y`.
-        normalizer: `logsumexp` over the channels, `(B, 1, *S)`, if it was asked for.
+        probabilities: No sum, but `p` itself, `(B, kept, *S)`.
     """
 
     overlap: Tensor
@@ -29,7 +29,7 @@ class Sums(NamedTuple):
     background_error: Tensor
     predicted: Tensor
     truth: Tensor
-    normalizer: Tensor
+    probabilities: Tensor
 
 
 def voxel_sums(inputs: Inputs) -> Sums:
@@ -41,16 +41,16 @@ def voxel_sums(inputs: Inputs) -> Sums:
         tensor([[0., 4.]])
     """
     if any([part is not None and part.requires_grad for part in (inputs.target, inputs.weight)]):
-        table, normalizer = plain.sums(inputs)  # the operators differentiate only the logits
+        table, kept = plain.sums(inputs)  # the operators differentiate only the logits
     else:
-        table, normalizer = _Pass.apply(*inputs)
+        table, kept = _Pass.apply(*inputs)
     side = moment_side(inputs)
     columns, predicted, truth = table.split([MOMENTS, side**2, side**2], 2)
     truth = truth if inputs.target.requires_grad else truth.detach()
     overlap, entropy, background_entropy, error, background_error = columns.unbind(2)
     predicted, truth = predicted.unflatten(2, (side, side)), truth.unflatten(2, (side, side))
     return Sums(
-        overlap, entropy, background_entropy, error, background_error, predicted, truth, normalizer
+        overlap, entropy, background_entropy, error, background_error, predicted, truth, kept
     )
 
 
@@ -58,24 +58,27 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(
         logits: Tensor, target: Tensor, valid: Tensor | None, weight: Tensor | None,
-        sigmoid: bool, smoothing: float, squared: bool, moments: bool, normalizer: bool,
+        sigmoid: bool, smoothing: float, squared: bool, moments: bool,
+        slots: Tensor | None, kept: int,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        options = sigmoid, smoothing, squared, moments, normalizer
+        options = sigmoid, smoothing, squared, moments, slots, kept
         return torch.ops.shapeloss.voxel_sums(logits, target, valid, weight, *options)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:4])
-        ctx.options = inputs[4:]
+        ctx.save_for_backward(*inputs[:4], inputs[8])
+        ctx.options, ctx.kept = inputs[4:8], inputs[9]
 
     @staticmethod
-    def backward(ctx: Any, by_table: Tensor, by_normalizer: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = Inputs(*ctx.saved_tensors, *ctx.options)
+    def backward(ctx: Any, by_table: Tensor, by_kept: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, slots = ctx.saved_tensors
+        arguments: list[Any] = [*tensors, *ctx.options, slots, ctx.kept]
+        inputs = Inputs(*arguments)
         if torch.is_grad_enabled():  # a second derivative, which no kernel has
-            gradient = plain.gradient(inputs, by_table, by_normalizer)
+            gradient = plain.gradient(inputs, by_table, by_kept)
         else:
-            gradient = torch.ops.shapeloss.voxel_gradient(by_table, by_normalizer, *inputs)
-        return gradient, None, None, None, None, None, None, None, None
+            gradient = torch.ops.shapeloss.voxel_gradient(by_table, by_kept, *inputs)
+        return gradient, None, None, None, None, None, None, None, None, None
 
 
 def _backend(inputs: Inputs) -> ModuleType:
@@ -95,21 +98,21 @@ def _sums(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _backend(inputs).sums(inputs)
 
 
-def _gradient(by_table: Tensor, by_normalizer: Tensor, *arguments: Any) -> Tensor:
+def _gradient(by_table: Tensor, by_kept: Tensor, *arguments: Any) -> Tensor:
     inputs = Inputs(*arguments)
-    return _backend(inputs).gradient(inputs, by_table, by_normalizer)
+    return _backend(inputs).gradient(inputs, by_table, by_kept)
 
 
 # Custom operators, so that torch.compile keeps the kernels in its graph.
 _INPUTS = (
     "Tensor logits, Tensor target, Tensor? valid, Tensor? weight, "
-    "bool sigmoid, float smoothing, bool squared, bool moments, bool normalizer"
+    "bool sigmoid, float smoothing, bool squared, bool moments, Tensor? slots, int kept"
 )
 torch.library.define("shapeloss::voxel_sums", f"({_INPUTS}) -> (Tensor, Tensor)")
 torch.library.impl("shapeloss::voxel_sums", "default", _sums)
 torch.library.register_fake("shapeloss::voxel_sums", lambda *inputs: allocate(Inputs(*inputs)))
 torch.library.define(
-    "shapeloss::voxel_gradient", f"(Tensor by_table, Tensor by_normalizer, {_INPUTS}) -> Tensor"
+    "shapeloss::voxel_gradient", f"(Tensor by_table, Tensor by_kept, {_INPUTS}) -> Tensor"
 )
 torch.library.impl("shapeloss::voxel_gradient", "default", _gradient)
 torch.library.register_fake(

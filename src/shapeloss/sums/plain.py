@@ -1,7 +1,7 @@
 """The pass in plain torch, for any device: a slab of the first spatial axis at a time."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -52,8 +52,8 @@ def voxel_values(inputs: Inputs) -> VoxelValues:
 
 
 def sums(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """The table and the normalizer. Autograd can follow this, at the cost of all its volumes."""
-    tables, normalizer = [], allocate(inputs)[1]
+    """The table and the kept probabilities. Autograd can follow this, but keeps all volumes."""
+    tables, kept = [], allocate(inputs)[1]
     axes = tuple(range(2, inputs.logits.ndim))
     for rows, slab, positions in _slabs(inputs):
         predicted, truth, *errors = voxel_values(slab)
@@ -62,12 +62,12 @@ def sums(inputs: Inputs) -> tuple[Tensor, Tensor]:
             moments = raw_moments(mass, positions) if positions else mass.sum(axes)[..., None]
             columns.append(moments.flatten(2))
         tables.append(torch.cat(columns, 2))
-        if inputs.normalizer:
-            normalizer[:, :, rows] = _finite(slab.logits).logsumexp(1, keepdim=True)
-    return torch.stack(tables).sum(0), normalizer
+        if inputs.slots is not None:
+            kept[:, :, rows] = predicted[:, inputs.slots.argsort()[-inputs.kept :]]
+    return torch.stack(tables).sum(0), kept
 
 
-def gradient(inputs: Inputs, by_table: Tensor, by_normalizer: Tensor) -> Tensor:
+def gradient(inputs: Inputs, by_table: Tensor, by_kept: Tensor) -> Tensor:
     """The logits' gradient, in their type and layout, from the gradients of what `sums` gave."""
     result, side = torch.empty_like(inputs.logits), moment_side(inputs)
     by_table = by_table.reshape(*by_table.shape, *[1] * (result.ndim - 2))
@@ -80,6 +80,8 @@ def gradient(inputs: Inputs, by_table: Tensor, by_normalizer: Tensor) -> Tensor:
         p = logits.sigmoid() if inputs.sigmoid else logits.softmax(1)
         # The gradients by p, by -log p and by -log(1 - p).
         by_p = _quadratic(by_moments, positions) + by_overlap * (1 + (truth - p).sign()) / 2
+        if (slots := inputs.slots) is not None:
+            by_p = by_p + by_kept[:, slots.clamp(min=0), rows] * per_channel(slots >= 0, p)
         by_hit, by_miss = by_entropy, by_background
         if slab.weight is not None and inputs.squared:
             by_p = by_p + 2 * by_error * slab.weight * (p - truth)
@@ -91,16 +93,13 @@ def gradient(inputs: Inputs, by_table: Tensor, by_normalizer: Tensor) -> Tensor:
             result[:, :, rows] = (by_p * p - by_hit) * (1 - p) + by_miss * (valid - smoothed) * p
             continue
         own = by_p * p - by_hit
-        shared = -own.sum(1, keepdim=True)
-        if inputs.normalizer:
-            shared = shared + by_normalizer[:, :, rows]
-        result[:, :, rows] = own + shared * p
+        result[:, :, rows] = own - own.sum(1, keepdim=True) * p
     return result
 
 
 def _read(inputs: Inputs) -> tuple[Tensor, Tensor | float, Tensor, Tensor]:
     """The logits, what is valid, the target and the smoothed target, all as floats."""
-    logits, truth = _finite(inputs.logits), inputs.target
+    logits, truth = to_float32(inputs.logits).clamp(-LARGEST_LOGIT, LARGEST_LOGIT), inputs.target
     valid = 1.0 if inputs.valid is None else inputs.valid.to(logits.dtype)
     if not truth.is_floating_point():
         labels = torch.arange(logits.shape[1], device=logits.device) + inputs.sigmoid
@@ -109,10 +108,6 @@ def _read(inputs: Inputs) -> tuple[Tensor, Tensor | float, Tensor, Tensor]:
     even = valid / (2 if inputs.sigmoid else logits.shape[1])
     smoothed = truth + inputs.smoothing * (even - truth) if inputs.smoothing else truth
     return logits, valid, truth, smoothed
-
-
-def _finite(logits: Tensor) -> Tensor:
-    return to_float32(logits).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
 
 
 def _quadratic(matrix: Tensor, positions: list[Tensor]) -> Tensor:
@@ -137,5 +132,9 @@ def _slabs(inputs: Inputs) -> Iterator[tuple[slice, Inputs, list[Tensor]]]:
     positions = [centred_positions(size, like) for size in logits.shape[2:] if inputs.moments]
     for start in range(0, length, step):
         rows = slice(start, start + step)
-        parts = [part[:, :, rows] if isinstance(part, Tensor) else part for part in inputs]
-        yield rows, Inputs._make(parts), [p[rows] for p in positions[:1]] + positions[1:]
+        volumes: list[Any] = [None if part is None else part[:, :, rows] for part in inputs[:4]]
+        yield (
+            rows,
+            Inputs._make([*volumes, *inputs[4:]]),
+            [p[rows] for p in positions[:1]] + positions[1:],
+        )
