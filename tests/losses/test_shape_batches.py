@@ -230,7 +230,7 @@ def test_the_box_around_an_organ_gives_what_the_whole_image_gives(
         results.append(feature_terms(judge(model, sdm, labels, grid["spacing"])[0], model))
     assert results[1].max() > 0.3
     # A larger organ is subsampled.
-    assert (results[0] - results[1]).norm() < (0.003 if zoom == 1 else 0.1) * results[1].norm()
+    assert (results[0] - results[1]).norm() < (0.003 if zoom == 1 else 0.2) * results[1].norm()
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ GROUPS = ("voxels", "moments", "band", "sdm", "pose", "modes")
 FEATURES = ("pose", "modes")
 # A calibrated group pulls as a loss of its weight's size does, and a trained network's Dice + CE is
 # 0.1 to 0.3. docs/results.md has each group's effect on validation patients.
-DEFAULT_WEIGHTS = {"voxels": 0.15, "moments": 0.04, "pose": 0.02, "modes": 0.05}
+DEFAULT_WEIGHTS = {"voxels": 0.15, "moments": 0.04, "pose": 0.01, "modes": 0.02}
 _PAPER_WEIGHTS = {"pose": 0.02, "modes": 0.02}
 
 
@@ -43,8 +43,8 @@ class ShapeLoss(CompositeLoss):
     |---|---|---|--:|
     | `"voxels"` | `SurfaceCrossEntropyLoss`, of every class | | 0.15 |
     | `"moments"` | `MomentPoseLoss`, of every class | | 0.04 |
-    | `"pose"` | `ShapeFeatureLoss`, through the STN | A model | 0.02 |
-    | `"modes"` | `ShapeFeatureLoss`, through the STN and the PCA | A model | 0.05 |
+    | `"pose"` | `ShapeFeatureLoss`, through the STN | A model | 0.01 |
+    | `"modes"` | `ShapeFeatureLoss`, through the STN and the PCA | A model | 0.02 |
     | `"band"`, `"sdm"` | `SDMRegressionLoss`, near the surface or evenly | A second head | |
 
     It takes logits `(B, C, *S)` or a `TwoHeadedOutput`, and labels or probabilities. It is a
