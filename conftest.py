@@ -9,6 +9,7 @@ pytest_plugins = ["missing_packages"]
 _NEEDS = {
     "src/shapeloss/integrations/nnunet/trainer.py": "nnunetv2",
     "src/shapeloss/integrations/nnunet/padding.py": "nnunetv2",
+    "src/shapeloss/integrations/nnunet/dice.py": "nnunetv2",
     "src/shapeloss/integrations/nnunet/lookup": "nnunetv2",
 }
 collect_ignore = [path for path, package in _NEEDS.items() if find_spec(package) is None]

@@ -1,1 +1,1 @@
-"""A trainer for nnU-Net v2. Importing `trainer` imports nnU-Net; nothing else here does."""
+"""Trainers for nnU-Net v2. Only `trainer`, `dice` and `padding` import nnU-Net."""

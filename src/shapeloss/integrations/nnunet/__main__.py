@@ -1,4 +1,4 @@
-"""Print the folder in which nnU-Net finds the trainer: the value for `nnUNet_extTrainer`."""
+"""Print the folder in which nnU-Net finds the trainers: the value for `nnUNet_extTrainer`."""
 
 from pathlib import Path
 

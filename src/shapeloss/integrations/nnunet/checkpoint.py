@@ -1,9 +1,9 @@
-"""The shape loss's state, which travels in the optimiser's part of nnU-Net's checkpoint."""
+"""What the trainers add to nnU-Net's checkpoint. It travels in the optimiser's part."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shapeloss.losses._checkpoints import read_facts
 from shapeloss.losses._migrations import carry_over, format_1_names
@@ -12,25 +12,34 @@ from shapeloss.losses.shape import ShapeLoss
 _KEY = "shape_loss"
 
 
-def save_with(optimizer: torch.optim.Optimizer, loss: ShapeLoss) -> None:
-    """Have the optimiser's `state_dict` hold the loss's, and restore it."""
+def save_with(optimizer: torch.optim.Optimizer, module: nn.Module, key: str = _KEY) -> None:
+    """Have the optimiser's `state_dict` hold the module's under `key`, and restore it."""
 
     def save(_: Any, state: dict[str, Any]) -> None:
-        state[_KEY] = loss.state_dict()
+        state[key] = module.state_dict()
 
     def load(_: Any, state: dict[str, Any]) -> None:
-        if "0.steps" in state[_KEY]:
-            state[_KEY] = _join_format_1(state[_KEY])
-        if "weighting.nudge" in state[_KEY]:
-            _migrate_momentum(state, loss)
-        loss.load_state_dict(state.pop(_KEY))
+        if isinstance(module, ShapeLoss):
+            state[key] = _join_format_1(state[key])
+            if "weighting.nudge" in state[key]:
+                _migrate_variances(state, module)
+        module.load_state_dict(state.pop(key))
 
     optimizer.register_state_dict_post_hook(save)
     optimizer.register_load_state_dict_pre_hook(load)
 
 
+def count_models(path: str) -> int:
+    """How many shape models the training behind a checkpoint had."""
+    checkpoint = torch.load(path, map_location="cpu", weights_only=False, mmap=True)
+    stored = _join_format_1(checkpoint["optimizer_state"][_KEY])
+    return len(stored.get("status_counts", stored.get("_sightings", ())))  # a row for each
+
+
 def _join_format_1(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Format 1 had one `ShapeLoss` per structure. Join them into a format 1 loss of them all."""
+    if "0.steps" not in stored:
+        return stored
     joined: dict[str, Tensor] = {}
     for key, tensor in stored.items():
         index, name = key.split(".", 1)
@@ -41,8 +50,8 @@ def _join_format_1(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return joined
 
 
-def _migrate_momentum(state: dict[str, Any], loss: ShapeLoss) -> None:
-    """Older learnable variances had other names, and in format 1 a parameter per structure."""
+def _migrate_variances(state: dict[str, Any], loss: ShapeLoss) -> None:
+    """Older ones had weight decay and other names, and in format 1 a parameter per structure."""
     facts, count = read_facts(state[_KEY], "signature."), len(state[_KEY]["weighting.nudge"])
     names = format_1_names(loss, count) if facts is None else facts["terms"]
     *others, group = state["param_groups"]
@@ -55,4 +64,4 @@ def _migrate_momentum(state: dict[str, Any], loss: ShapeLoss) -> None:
             for name, value in momenta[0].items()
         }
     state["state"] = kept
-    state["param_groups"] = [*others, group | {"params": group["params"][:1]}]
+    state["param_groups"] = [*others, group | {"params": group["params"][:1], "weight_decay": 0}]

@@ -1,72 +1,71 @@
-"""nnU-Net's own loss, plus the shape terms of each structure."""
+"""A `ShapeLoss` on nnU-Net's outputs and targets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shapeloss._utils.module import Module
+from shapeloss._utils.tensors import autocast_off
+from shapeloss.integrations.nnunet.labels import Labelling
+from shapeloss.losses._batch import Batch, TwoHeadedOutput
 from shapeloss.losses.shape import ShapeLoss
-from shapeloss.shape_model.model import ShapeModel
-
-Labels = tuple[int, ...]
-
-_IGNORED = -100
 
 
-class StockPlusShape(Module):
-    """Adds the shape terms, at the finest depth, to nnU-Net's loss.
+class SupervisedShapeLoss(Module):
+    """The whole `ShapeLoss` at the finest depth, and its base at the others.
 
-    Without gradients it is the stock loss alone, so `val_loss` compares with any other training's.
-    The finest target may end in one more channel, which marks the padding around the scan.
+    Without gradients it is the base at every depth, so `val_loss` compares with a stock training's.
 
     Args:
-        stock: nnU-Net's loss, with or without its wrapper for deep supervision.
-        models: One for each structure.
-        regions: The labels behind each sigmoid channel, or `None` for a softmax.
-        ignore_label: The dataset's. With regions, the channel after theirs marks it.
-        options: For `ShapeLoss`.
+        shape: A loss with a base, and with the `labelling`'s options.
+        weights: One for each depth. As in nnU-Net, a depth of weight 0 is skipped.
+        labelling: The data set's.
     """
 
-    def __init__(
-        self,
-        stock: nn.Module,
-        models: Mapping[Labels, ShapeModel],
-        *,
-        regions: Sequence[Labels] | None,
-        ignore_label: int | None,
-        **options: Any,
-    ) -> None:
+    def __init__(self, shape: ShapeLoss, weights: Sequence[float], labelling: Labelling) -> None:
         super().__init__()
-        self.stock, self.structures = stock, list(models)
-        self.regions, self.ignore_label = regions, ignore_label
-        # The terms keep their balance with the base loss of the output that they act on.
-        self.weight = float(getattr(stock, "weight_factors", [1])[0])
-        by_class = {regions.index(key) + 1 if regions else key: m for key, m in models.items()}
-        self.shape = ShapeLoss(by_class, base=False, sigmoid=bool(regions), **options)
+        self.shape, self.weights, self.labelling = shape, list(map(float, weights)), labelling
 
-    def forward(self, output: Tensor | list[Tensor], target: Tensor | list[Tensor]) -> Tensor:
-        """The loss of nnU-Net's outputs and targets."""
-        finest = target if isinstance(target, Tensor) else target[0]
-        channels = len(self.regions) + (self.ignore_label is not None) if self.regions else 1
-        truth = finest[:, :channels]
-        total = self.stock(output, truth if isinstance(target, Tensor) else [truth, *target[1:]])
+    def forward(self, output: Any, target: Tensor | list[Tensor]) -> Tensor:
+        """The weighted sum over the depths."""
+        logits, sdm = output if isinstance(output, TwoHeadedOutput) else (output, None)
+        depths = zip(self.weights, _listed(logits), _listed(target), strict=True)
+        parts = [
+            weight * (self._base(level, truth) if depth else self._finest(level, sdm, truth))
+            for depth, (weight, level, truth) in enumerate(depths)
+            if weight
+        ]
+        return torch.stack(parts).sum()
+
+    def _base(self, logits: Tensor, target: Tensor) -> Tensor:
+        assert self.shape.base is not None
+        return self.shape.base(logits, self.labelling.read(target))
+
+    def _finest(self, logits: Tensor, sdm: Tensor | None, target: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
-            return total
-        # An organ may go on under ignored voxels and beyond the scan, so there it counts as cut.
-        own = len(self.regions) if self.regions else 1
-        hidden = finest[:, own:].bool().any(1, keepdim=True)
-        if not self.regions and self.ignore_label is not None:
-            hidden = hidden | (truth == self.ignore_label)
-        labels = finest[:, :own].to(torch.int16).masked_fill(hidden, _IGNORED)
-        logits = output if isinstance(output, Tensor) else output[0]
-        return total + self.weight * self.shape(logits, labels)
+            return self._base(logits, target)
+        output = logits if sdm is None else TwoHeadedOutput(logits, sdm)
+        batch = self.shape.read(output, self.labelling.read(target))
+        self._find_organs(batch, self.labelling.padding(target))
+        total = self.shape.evaluate(batch).total
+        return batch.checked(total)
 
-    def coverage(self) -> dict[Labels, dict[str, float]]:
-        """Each structure's `ShapeLoss.coverage` since the last call."""
-        shares = self.shape.coverage(reset=True).items()
-        return {
-            labels: {k.removeprefix(prefix): v for k, v in shares if k.startswith(prefix)}
-            for labels, prefix in zip(self.structures, self.shape.organs.prefixes, strict=True)
-        }
+    def _find_organs(self, batch: Batch, padding: Tensor | None) -> None:
+        """Judge the organs with the padding hidden, since one that meets it may go on beyond.
+
+        The batch keeps the result for the features. To the pass over the logits, which comes
+        later, the padding is background again, as it is to nnU-Net.
+        """
+        encoder, valid = self.shape.encoder, batch.valid
+        if encoder is None or padding is None:
+            return
+        batch.valid = ~padding if valid is None else valid & ~padding
+        with autocast_off(batch.raw.device):
+            encoder.targets(batch, encoder.organs.by_model(batch))
+        batch.valid = valid
+
+
+def _listed(depths: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [depths] if isinstance(depths, Tensor) else depths

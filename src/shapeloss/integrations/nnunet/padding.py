@@ -6,7 +6,7 @@ import torch
 from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from batchgeneratorsv2.transforms.utils.remove_label import RemoveLabelTansform
 
-PADDING = -1
+from shapeloss.integrations.nnunet.labels import PADDING
 
 
 class KeepPadding(ComposeTransforms):

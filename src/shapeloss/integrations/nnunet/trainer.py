@@ -1,53 +1,66 @@
 """nnU-Net's trainer, with shape models that it fits on the fold's training labels."""
 
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
+from torch import nn
 
 from shapeloss._utils.extras import needs_extra
-from shapeloss.integrations.nnunet.checkpoint import save_with
-from shapeloss.integrations.nnunet.loss import Labels, StockPlusShape
-from shapeloss.shape_model.fit.label_maps import LabelMap
-from shapeloss.shape_model.fit.pipeline import fit_shape_model
-from shapeloss.shape_model.fit.selection import TooFewOrgans, describe_left_out
+from shapeloss.integrations.nnunet.census import Census
+from shapeloss.integrations.nnunet.checkpoint import count_models, save_with
+from shapeloss.integrations.nnunet.labels import Labelling, Labels, name_of
+from shapeloss.integrations.nnunet.loss import SupervisedShapeLoss
+from shapeloss.integrations.nnunet.models import MAX_CASES, fit_models, load_models, remove_models
+from shapeloss.integrations.nnunet.network import TwoHeadedUNet
+from shapeloss.losses.composite import Loss
+from shapeloss.losses.shape import ShapeLoss
 from shapeloss.shape_model.model import ShapeModel
 
 with needs_extra("nnunet"):
     from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
-    from shapeloss.integrations.nnunet.padding import PADDING, KeepPadding
+    from shapeloss.integrations.nnunet.dice import StockDiceCrossEntropy
+    from shapeloss.integrations.nnunet.padding import KeepPadding
 
-# Fewer organs hardly show how one varies. More cases add little to a few dozen modes.
-MIN_ORGANS, MAX_CASES = 4, 300
+_SLICES = (
+    "This configuration trains on slices of volumes, and an organ's slices share no one shape. "
+    "Use 3d_fullres or 3d_lowres."
+)
 
 
 class nnUNetTrainerShapeLoss(nnUNetTrainer):
-    """nnU-Net's training with the shape terms added. The network stays as the plans have it.
+    """nnU-Net's training with `ShapeLoss`. The network stays as the plans have it.
 
+    Every label gets the terms that need no model, and a few get a model and its features too.
     To change an attribute, subclass, as with any of nnU-Net's trainers.
 
     Attributes:
-        structures: The labels, or tuples of labels, that get a shape model. By default each
-            foreground label, or each region, that is whole in enough training cases.
+        structures: The labels, or tuples of labels, that must get a shape model. By default the
+            trainer chooses the labels or regions that are most often whole and fit into a patch.
+        max_models: How many it chooses at most.
         fit_options: Keywords for `fit_shape_model`.
         loss_options: Keywords for `ShapeLoss`.
     """
 
     structures: Sequence[int | Sequence[int]] | None = None
+    max_models = 4
     fit_options: Mapping[str, Any] = {}
     loss_options: Mapping[str, Any] = {}
 
-    _resuming = False
+    _models: dict[Labels, ShapeModel]
+    _checkpoint: str | None = None
 
     def initialize(self) -> None:
         """Build everything, and tie the loss to the optimiser, which nnU-Net steps and saves."""
+        self._models = self._fit_models() if self._checkpoint is None else self._resume_models()
         super().initialize()
-        if learnable := list(self.loss.parameters()):
-            self.optimizer.add_param_group({"params": learnable})
+        if variances := list(self.loss.parameters()):
+            self.optimizer.add_param_group({"params": variances, "weight_decay": 0})
         save_with(self.optimizer, self.loss.shape)
 
     def get_training_transforms(self, *arguments: Any, **options: Any) -> KeepPadding:
@@ -55,127 +68,161 @@ class nnUNetTrainerShapeLoss(nnUNetTrainer):
         transforms = super().get_training_transforms(*arguments, **options)
         return KeepPadding(getattr(transforms, "transforms", [transforms]))
 
-    def load_checkpoint(self, filename_or_checkpoint: dict[str, Any] | str) -> None:
+    def load_checkpoint(self, filename_or_checkpoint: str) -> None:
         """Resume, with the shape models that the training began with."""
-        self._resuming = True
+        self._checkpoint = filename_or_checkpoint
         super().load_checkpoint(filename_or_checkpoint)
 
     def on_train_epoch_end(self, train_outputs: list[dict[str, Any]]) -> None:
         """Log how often a patch held each organ whole, and raise what made a loss NaN."""
         super().on_train_epoch_end(train_outputs)
         self.loss.check()
-        for labels, shares in self.loss.coverage().items():
-            text = ", ".join(f"{share:.0%} {status}" for status, share in shares.items())
-            self.print_to_log_file(f"Label {_name(labels)} in the patches: {text}")
+        shares = self.loss.shape.coverage(reset=True)
+        for labels in self._models:
+            prefix = name_of(self._labelling.classes(labels)) + "/"
+            own = {k.removeprefix(prefix): v for k, v in shares.items() if k.startswith(prefix)}
+            text = ", ".join(f"{share:.0%} {status}" for status, share in own.items())
+            self.print_to_log_file(f"Label {name_of(labels)} in the patches: {text}")
 
-    def _build_loss(self) -> StockPlusShape:
-        if not self._resuming:
-            self._save_models(self._fit_models())
+    @property
+    def _labelling(self) -> Labelling:
+        return Labelling.of(self.label_manager)
+
+    @property
+    def _models_by_class(self) -> dict[Labels, ShapeModel]:
+        return {self._labelling.classes(labels): model for labels, model in self._models.items()}
+
+    def _build_loss(self) -> SupervisedShapeLoss:
+        stock = super()._build_loss()
+        deep = self.enable_deep_supervision
         steps = self.num_iterations_per_epoch * min(self.num_epochs, 100)
-        return StockPlusShape(
-            super()._build_loss(),
-            self._load_models(),
-            regions=self._regions(),
-            ignore_label=self.label_manager.ignore_label,
+        shape = self._shape_loss(
+            base=self._base_loss(stock.loss if deep else stock),
+            **self._labelling.options,
             **{
                 "ramp_steps": steps // 10,
                 "spacing": self.configuration_manager.spacing,
                 **self.loss_options,
             },
-        ).to(self.device)
+        )
+        weights = stock.weight_factors if deep else [1]
+        return SupervisedShapeLoss(shape, weights, self._labelling).to(self.device)
 
-    def _regions(self) -> list[Labels] | None:
-        regions = self.label_manager.foreground_regions if self.label_manager.has_regions else None
-        return regions and [_labels(region) for region in regions]
+    def _shape_loss(self, **options: Any) -> ShapeLoss:
+        if options.get("weights"):  # older subclasses name "band", which only a second head has
+            options["weights"] = {**options["weights"], "band": 0}
+        return ShapeLoss(self._models_by_class or None, **options)
 
-    def _structures(self) -> list[Labels]:
-        regions, known = self._regions(), [int(n) for n in self.label_manager.foreground_labels]
-        if self.structures is None:
-            return regions or [(label,) for label in known]
-        chosen = [_labels(structure) for structure in self.structures]
-        if regions and not (chosen and set(chosen) <= set(regions)):
-            raise ValueError(f"structures must be among the regions {regions}, but are {chosen}.")
-        if not chosen or not all(labels and set(labels) <= set(known) for labels in chosen):
-            raise ValueError(f"structures must be made of the labels {known}, but are {chosen}.")
-        return chosen
-
-    def _training_labels(self) -> Iterator[LabelMap]:
-        cases, _ = self.do_split()
-        dataset = self.dataset_class(self.preprocessed_dataset_folder, cases)
-        for case in sorted(cases)[:MAX_CASES]:
-            segmentation = dataset.load_case(case)[1][0]
-            if len(self.configuration_manager.patch_size) == 2 and len(segmentation) > 1:
-                raise ValueError(
-                    f"The configuration {self.configuration_name} trains on slices of volumes, "
-                    "and an organ's slices share no one shape. Use 3d_fullres or 3d_lowres."
-                )
-            yield LabelMap(segmentation, name=case)
+    def _base_loss(self, stock: nn.Module) -> Loss:
+        labelling = self._labelling
+        if super()._build_loss.__func__ is not nnUNetTrainer._build_loss:  # another parent's loss
+            return lambda logits, labels: stock(logits, labelling.restore(labels))
+        return StockDiceCrossEntropy(
+            ddp=self.is_ddp,
+            has_ignore_label=labelling.ignore_label is not None,
+            batch_dice=self.configuration_manager.batch_dice,
+            **labelling.options,
+        )
 
     def _fit_models(self) -> dict[Labels, ShapeModel]:
-        models, refusals = {}, []
-        for labels in self._structures():
-            try:
-                models[labels] = self._fit_model(labels)
-            except TooFewOrgans as error:
-                refusals.append(f"Label {_name(labels)} gets no shape model. {error}")
-                self.print_to_log_file(refusals[-1])
-        if not models or (self.structures is not None and refusals):
-            raise ValueError(
-                f"A shape model needs {MIN_ORGANS} whole organs. {' '.join(refusals)} "
-                "Choose other structures, or train with nnUNetTrainer."
-            )
-        return models
-
-    def _fit_model(self, labels: Labels) -> ShapeModel:
-        hidden = [n for n in (PADDING, self.label_manager.ignore_label) if n is not None]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The fit left out")  # the log says so
-            model = fit_shape_model(
+        folder, structures = Path(self.output_folder), self._labelling.structures(self.structures)
+        patch, spacing = self.configuration_manager.patch_size, self.configuration_manager.spacing
+        remove_models(folder)
+        if len(patch) == 2 and self.plans_manager.original_median_shape_after_transp[0] > 1:
+            reasons = dict.fromkeys(structures, _SLICES)
+        else:
+            shared = {k: v for k, v in self.fit_options.items() if k in ("keep_cut", "instances")}
+            reasons = fit_models(
+                folder,
                 self._training_labels(),
-                structures=[labels],
-                spacing=self.configuration_manager.spacing,
-                ignore_index=hidden,
-                **{"device": self.device, "progress": self.local_rank == 0, **self.fit_options},
+                structures,
+                Census(patch, spacing, self._labelling.ignore_label, **shared),
+                self.max_models if self.structures is None else None,
+                {"device": self.device, "progress": self.local_rank == 0, **self.fit_options},
             )
-        summary = model.summary
-        found = f"{len(summary.names)} whole organs"
-        if summary.left_out:
-            found += f", and left out {describe_left_out(summary.left_out)}"
-        if len(summary.names) < MIN_ORGANS:
-            raise TooFewOrgans(f"The fit found {found}.")
-        self.print_to_log_file(
-            f"Label {_name(labels)}: the fit found {found}. Its {model.num_modes} modes rebuild "
-            f"held-out organs at a Dice of {summary.held_out_dice.mean():.3f}"
-        )
-        return model
+        models = load_models(folder, structures)
+        refusals = _explain({s: reason for s, reason in reasons.items() if s not in models})
+        for line in [_describe(*pair) for pair in models.items()] + refusals:
+            self.print_to_log_file(line)
+        self._require(models, refusals)
+        return models
 
-    def _save_models(self, models: Mapping[Labels, ShapeModel]) -> None:
-        # Every rank has fitted, so that none waits here past NCCL's timeout. All use rank 0's fit.
-        if self.local_rank == 0:
-            for stale in Path(self.output_folder).glob("shape_model_*.safetensors"):
-                stale.unlink()
-            for labels, model in models.items():
-                model.save(self._model_path(labels))
-        if self.is_ddp:
-            dist.barrier()
+    def _require(self, models: Mapping[Labels, ShapeModel], refusals: list[str]) -> None:
+        if self.structures is not None and refusals:
+            remedy = "Take such labels out of structures, or leave structures unset."
+            raise ValueError("\n".join([*refusals, remedy]))
 
-    def _load_models(self) -> dict[Labels, ShapeModel]:
-        paths = {labels: self._model_path(labels) for labels in self._structures()}
-        models = {labels: ShapeModel.load(path) for labels, path in paths.items() if path.exists()}
-        if not models:
+    def _resume_models(self) -> dict[Labels, ShapeModel]:
+        assert self._checkpoint is not None
+        models = load_models(Path(self.output_folder), self._labelling.structures(self.structures))
+        if len(models) != (count := count_models(self._checkpoint)):
             raise FileNotFoundError(
-                f"The checkpoint needs its shape_model_*.safetensors files in {self.output_folder}."
-                " Copy them there too, or start a new training."
+                f"The checkpoint needs its {count} shape_model_*.safetensors files, but "
+                f"{self.output_folder} holds {len(models)} of this trainer's structures. "
+                "Copy them there too, or start a new training."
             )
         return models
 
-    def _model_path(self, labels: Labels) -> Path:
-        return Path(self.output_folder, f"shape_model_{_name(labels)}.safetensors")
+    def _training_labels(self) -> Iterator[tuple[str, np.ndarray]]:
+        cases, _ = self.do_split()
+        dataset = self.dataset_class(self.preprocessed_dataset_folder, cases)
+        flat = len(self.configuration_manager.patch_size) == 2
+        # Names often follow hospitals, so the first few would be no fair sample.
+        for case in random.Random(0).sample(sorted(cases), min(len(cases), MAX_CASES)):
+            labels = np.asarray(dataset.load_case(case)[1][0])
+            yield case, labels[0] if flat else labels
 
 
-def _labels(structure: int | Sequence[int]) -> Labels:
-    return tuple(sorted({int(label) for label in np.atleast_1d(structure)}))
+class nnUNetTrainerShapeLossPaper(nnUNetTrainerShapeLoss):
+    """The system of Boussaid et al.: nnU-Net with a second head, trained by `ShapeLoss.paper`.
+
+    The head predicts a signed distance map for each structure that has a model. It exists only in
+    training. The attributes are those of `nnUNetTrainerShapeLoss`.
+    """
+
+    build_network_architecture: Callable[..., nn.Module]
+    _head: nn.Module
+
+    def initialize(self) -> None:
+        """Add the head before nnU-Net compiles the network, and gives it to SGD and to DDP."""
+        build = self.build_network_architecture
+
+        @wraps(build)  # nnU-Net reads the signature
+        def with_head(*arguments: Any, **options: Any) -> TwoHeadedUNet:
+            network = TwoHeadedUNet(build(*arguments, **options), self._models_by_class)
+            self._head = network.head
+            return network
+
+        # On this trainer only: prediction calls the class's static method, for the plain network.
+        self.build_network_architecture = with_head
+        try:
+            super().initialize()
+        finally:
+            del self.build_network_architecture
+        save_with(self.optimizer, self._head, "distance_head")
+
+    def _shape_loss(self, **options: Any) -> ShapeLoss:
+        return ShapeLoss.paper(self._models_by_class, **options)
+
+    def _require(self, models: Mapping[Labels, ShapeModel], refusals: list[str]) -> None:
+        if not models:
+            cause = "The paper's loss needs a shape model, but no label has one."
+            remedy = "Or train with nnUNetTrainerShapeLoss, which needs none."
+            raise ValueError("\n".join([cause, *refusals, remedy]))
+        super()._require(models, refusals)
 
 
-def _name(labels: Labels) -> str:
-    return "+".join(map(str, labels))
+def _describe(labels: Labels, model: ShapeModel) -> str:
+    return (
+        f"Label {name_of(labels)} gets a shape model, of {len(model.summary.names)} organs. Its "
+        f"{model.num_modes} modes rebuild held-out ones at a Dice of "
+        f"{model.summary.held_out_dice.mean():.3f}"
+    )
+
+
+def _explain(reasons: Mapping[Labels, str]) -> list[str]:
+    """One line for each reason."""
+    names = defaultdict(list)
+    for labels, reason in reasons.items():
+        names[reason].append(name_of(labels))
+    return [f"No shape model for label {', '.join(own)}. {why}" for why, own in names.items()]

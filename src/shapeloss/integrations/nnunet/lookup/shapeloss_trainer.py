@@ -1,5 +1,8 @@
-"""Where nnU-Net finds the trainer. It unloads this module, so a class here would not pickle."""
+"""Where nnU-Net finds the trainers. It unloads this module, so a class here would not pickle."""
 
-from shapeloss.integrations.nnunet.trainer import nnUNetTrainerShapeLoss
+from shapeloss.integrations.nnunet.trainer import (
+    nnUNetTrainerShapeLoss,
+    nnUNetTrainerShapeLossPaper,
+)
 
-__all__ = ["nnUNetTrainerShapeLoss"]
+__all__ = ["nnUNetTrainerShapeLoss", "nnUNetTrainerShapeLossPaper"]
