@@ -21,7 +21,7 @@ import numpy as np
 import SimpleITK
 import torch
 from acvl_utils.cropping_and_padding.padding import pad_nd_image
-from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.training.nnUNetTrainer.variants.optimizer.nnUNetTrainerAdam import nnUNetTrainerAdam
 
 from shapeloss.integrations.nnunet.trainer import (
     nnUNetTrainerShapeLoss,
@@ -30,13 +30,16 @@ from shapeloss.integrations.nnunet.trainer import (
 
 DATASET, CONFIGURATION, ENDING = "Dataset001_Hippocampus", "3d_fullres", ".nii.gz"
 LABELS = {"background": 0, "anterior": 1, "posterior": 2}
-CASES, EPOCHS, STEPS, STN_STEPS = 30, 4, 60, 200
+CASES, EPOCHS, STEPS, STN_STEPS = 30, 4, 100, 200
 # In the environment, it makes a training stop half-way, with this exit status.
 INTERRUPT, INTERRUPTED = "BENCHMARK_INTERRUPT", 3
 
 
-class Stock(nnUNetTrainer):
-    """A short schedule, with the same first weights and batches for every trainer."""
+class Stock(nnUNetTrainerAdam):
+    """A short schedule, with the same first weights and batches for every trainer.
+
+    It uses nnU-Net's variant with AdamW, since its SGD finds next to nothing in so few steps.
+    """
 
     def initialize(self) -> None:
         torch.set_num_threads(1)
@@ -117,13 +120,13 @@ def convert(source: Path, raw: Path, parts: dict[str, list[str]]) -> None:
 
 
 def plan(folder: Path, parts: dict[str, list[str]]) -> dict[str, Any]:
-    """nnU-Net's plans, with a network and batches that one core can train."""
-    run(f"nnUNetv2_plan_and_preprocess -d 1 -c {CONFIGURATION} -np 1 -npfp 1", nnUNet_n_proc_DA="1")
+    """nnU-Net's plans, with voxels, a network and batches that one core can train."""
+    command = f"nnUNetv2_plan_and_preprocess -d 1 -c {CONFIGURATION} -np 1 -npfp 1"
+    run(f"{command} -overwrite_target_spacing 2 2 2", nnUNet_n_proc_DA="1")
     plans = json.loads((folder / "nnUNetPlans.json").read_text())
     configuration = plans["configurations"][CONFIGURATION]
     network = configuration["architecture"]["arch_kwargs"]
     network["features_per_stage"] = [width // 4 for width in network["features_per_stage"]]
-    network["n_conv_per_stage"] = network["n_conv_per_stage_decoder"] = 1
     configuration["batch_size"] = 2
     (folder / "nnUNetPlans.json").write_text(json.dumps(plans))
     (folder / "splits_final.json").write_text(json.dumps([{p: parts[p] for p in ("train", "val")}]))
@@ -138,9 +141,13 @@ def train_and_predict(name: str, images: Path, predictions: Path) -> None:
     run(f"{predict} -npp 0 -nps 0 --disable_tta", "-i", images, "-o", predictions)
 
 
+def masks_of(labels: np.ndarray) -> np.ndarray:
+    return np.stack([labels == label for label in LABELS.values() if label])
+
+
 def dice(found: np.ndarray, labels: np.ndarray) -> float:
     """In per cent, of a mask for each label, as a mean over the labels."""
-    pairs = [(mask, labels == label) for label, mask in enumerate(found, 1)]
+    pairs = zip(found, masks_of(labels), strict=True)
     return 100 * np.mean([2 * (p & y).sum() / (p.sum() + y.sum()) for p, y in pairs])
 
 
@@ -149,12 +156,12 @@ def prediction_dice(raw: Path, predictions: Path, case: str) -> float:
         SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(folder / f"{case}{ENDING}"))
         for folder in (predictions, raw / "labelsTs")
     )
-    return dice(np.stack([found == 1, found == 2]), labels)
+    return dice(masks_of(found), labels)
 
 
 @torch.no_grad()
-def head_dice(raw: Path, plans: dict[str, Any], cases: list[str]) -> list[float]:
-    """That of the second head's zero level, on each whole case. No command of nnU-Net's has it."""
+def head_dice(raw: Path, plans: dict[str, Any], cases: list[str]) -> np.ndarray:
+    """Each case's, of the second head's zero level and of the logits, in the plans' voxels."""
     about = json.loads((raw / "dataset.json").read_text())
     trainer = Paper(
         plans | {"continue_training": True}, CONFIGURATION, 0, about, torch.device("cpu")
@@ -173,12 +180,13 @@ def head_dice(raw: Path, plans: dict[str, Any], cases: list[str]) -> list[float]
         padded, inner = pad_nd_image(
             image, configuration.patch_size, return_slicer=True, shape_must_be_divisible_by=stride
         )
-        sdm = trainer.network.train()(torch.from_numpy(padded)[None]).sdm[0].numpy()
-        scores.append(dice(sdm[:, *inner[1:]] < 0, labels[0]))
-    return scores
+        logits, sdm = trainer.network.train()(torch.from_numpy(padded)[None])
+        masks = sdm[0].numpy() < 0, masks_of(logits[0][0].argmax(0).numpy())
+        scores.append([dice(own[:, *inner[1:]], labels[0]) for own in masks])
+    return np.transpose(scores)
 
 
-def spread(scores: list[float]) -> str:
+def spread(scores: list[float] | np.ndarray) -> str:
     return f"{np.mean(scores):.1f} ± {np.std(scores, ddof=1):.1f}"
 
 
@@ -213,8 +221,10 @@ def compare(source: Path, work: Path) -> None:
         fold = work / "results" / DATASET / f"{name}__nnUNetPlans__{CONFIGURATION}/fold_0"
         print(f"{name}: Dice {spread(scores)}, {describe_training(fold)}", flush=True)
     with contextlib.redirect_stdout(None):  # nnU-Net's greeting
-        scores = head_dice(raw, plans, parts["test"])
-    print(f"Paper, the second head's zero level: Dice {spread(scores)}")
+        head, logits = head_dice(raw, plans, parts["test"])
+    print(
+        f"Paper, in the plans' voxels: second head's Dice {spread(head)}, logits' {spread(logits)}"
+    )
 
 
 def main() -> None:
