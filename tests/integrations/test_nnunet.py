@@ -327,7 +327,7 @@ def test_slices_of_volumes_train_and_resume_without_a_model(build, tmp_path, cap
     ("kind", "options"),
     [
         (PLAIN, {}),
-        (PLAIN, {"calibration": "learnable", "weights": {"band": 0.1, "pose": 0.04, "modes": 0.1}}),
+        (PLAIN, {"calibration": "learnable", "weights": {"pose": 0.04, "modes": 0.1}}),
         (PAPER, {}),
     ],
     ids=["running", "learnable, with the band of older subclasses", "paper"],

@@ -96,6 +96,10 @@ def test_format_2_opens_in_other_presets_and_in_a_composite(golden_model):
     assert_carried_over(
         losses["composite"].term_weights, stored_part("composite weights", 2), "near"
     )
+    with pytest.raises(RuntimeError, match="'l2'"):
+        sl.ShapeLoss(golden_model, weights={"band": 1, "pose": 1}).load_state_dict(
+            stored_part("band", 2)
+        )
     assert losses["plain"].base.weight_map == terms["own"].weight_map == 3
 
 

@@ -157,3 +157,7 @@ def test_what_cannot_be_wrapped_is_explained():
         sl.WithDistanceHead(small_net(), layer="stem")
     with pytest.raises(TypeError, match="gave a dict"):
         sl.WithDistanceHead(Ends(lambda net, x: {"out": net.fine(x)}))
+
+
+def test_the_layer_is_found_when_there_are_as_many_features_as_classes():
+    assert sl.WithDistanceHead(UNet(2, out_channels=8, widths=(8, 16))).layer == "head"

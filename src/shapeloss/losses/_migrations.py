@@ -84,8 +84,10 @@ def migrate_terms(loss: Any, state: State, prefix: str) -> None:
     if stored is None or stored.get("format") == FORMAT or not loss.weighting:
         return
     signature: Signature = loss.signature
-    if not set(stored["norms"]) - {None} <= set(signature.facts["norms"]):
-        raise RuntimeError(OTHER_TERMS.format(stored=stored["norms"], own=signature.facts["norms"]))
+    # `ShapeLoss` had one norm for all its groups, by default "l1".
+    norms = [loss.norm or "l1"] if hasattr(loss, "norm") else signature.facts["norms"]
+    if not set(stored["norms"]) - {None} <= set(norms):
+        raise RuntimeError(OTHER_TERMS.format(stored=stored["norms"], own=norms))
     migrate_variances(state, prefix + "weighting.")
     for key in (prefix + "weighting.log_variances", prefix + "weighting.history"):
         if key in state:

@@ -142,7 +142,7 @@ def _find_layer(net: nn.Module, convolutions: dict[str, Any], example: Tensor | 
     if example is None:
         first = next(iter(convolutions.values()))
         example = first.weight.new_zeros(1, first.in_channels, *[_PROBE_SIZE] * len(first.stride))
-    calls: list[tuple[nn.Module, Tensor]] = []
+    calls: list[tuple[Any, Tensor]] = []
     hooks = [
         layer.register_forward_hook(lambda m, _, out: calls.append((m, out.to("meta"))))
         for layer in convolutions.values()
@@ -164,7 +164,11 @@ def _find_layer(net: nn.Module, convolutions: dict[str, Any], example: Tensor | 
     classes = _finest(output).shape[1]
     names = {layer: name for name, layer in convolutions.items()}
     # Skip residual units on the logits, then prefer the finest output, then the latest.
-    fitting = [(m, out) for m, out in reversed(calls) if m.in_channels != out.shape[1] == classes]
+    fitting = [
+        (layer, out)
+        for layer, out in reversed(calls)
+        if out.shape[1] == classes and (layer.in_channels != classes or max(layer.kernel_size) == 1)
+    ]
     if not fitting:
         raise ValueError(f"No convolution turns features into {classes} channels. Pass layer=.")
     return names[max(fitting, key=lambda call: call[1].numel())[0]]

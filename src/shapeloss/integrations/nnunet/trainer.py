@@ -109,8 +109,6 @@ class nnUNetTrainerShapeLoss(nnUNetTrainer):
         return SupervisedShapeLoss(shape, weights, self._labelling).to(self.device)
 
     def _shape_loss(self, **options: Any) -> ShapeLoss:
-        if options.get("weights"):  # older subclasses name "band", which only a second head has
-            options["weights"] = {**options["weights"], "band": 0}
         return ShapeLoss(self._models_by_class or None, **options)
 
     def _base_loss(self, stock: nn.Module) -> Loss:
