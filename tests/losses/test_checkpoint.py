@@ -115,7 +115,7 @@ def test_format_3_opens_unchanged(golden_model):
     models = {2: golden_model, (1, 2): golden_model}
     losses = {
         "no model": sl.ShapeLoss(),
-        "several": sl.ShapeLoss(models, calibration="learnable"),
+        "several": sl.ShapeLoss(models, calibration="learnable", norm="l1"),
         "paper": sl.ShapeLoss.paper(golden_model),
     }
     for name, criterion in losses.items():
