@@ -7,6 +7,8 @@ import SimpleITK as sitk
 from phantoms import kidney
 from PIL import Image
 
+from shapeloss.cli import main
+
 
 def save(path, labels, code="RAS"):
     image = sitk.GetImageFromArray(labels.T.astype(np.int16))
@@ -62,7 +64,10 @@ def test_a_white_mask_stays_white(shapeloss, model_2d, white):
     [
         (["-o", "predictions", "--overwrite"], "one of the inputs"),
         (["-o", "link", "--overwrite"], "one of the inputs"),
+        (["-o", "new/../predictions"], "one of the inputs"),
+        (["-o", "new/../link", "--overwrite"], "one of the inputs"),
         (["-o", "labels"], "--overwrite"),
+        (["-o", "new/../labels"], "--overwrite"),
         (["-o", "labels/a.nii"], "Name a folder"),
         (["-o", "new", "--labels", 1], "2 entries"),
     ],
@@ -98,3 +103,40 @@ def test_the_second_file_of_a_pair_is_not_lost(shapeloss, egg_model, egg, source
     before = contents()
     assert cause in shapeloss("refine", egg_model, source, *options, fails=True)
     assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("source", "named"),
+    [
+        ("a.nhdr", "out/b1.raw"),
+        ("a.mhd", "out/b1.raw"),
+        ("a.mhd", "LIST 3D\nout/b1.raw"),
+        ("a.mhd", "out/b%d.raw 1 1 1"),
+    ],
+)
+def test_the_data_that_an_input_names_is_not_lost(shapeloss, egg_model, egg, source, named):
+    output = Path("out/b1").with_suffix(Path(source).suffix)
+    save(output, egg(50))
+    Path(source).write_text(output.read_text().replace("b1.raw", named))
+    before = contents()
+    error = shapeloss("refine", egg_model, source, "-o", output, "--overwrite", fails=True)
+    assert "b1.raw is one of the inputs" in error
+    assert contents() == before
+
+
+@pytest.mark.parametrize("kept", [None, 0.5])
+def test_a_write_that_fails_costs_one_file(egg_model, egg, tmp_path, monkeypatch, capsys, kept):
+    monkeypatch.chdir(tmp_path)
+    for name in ("in/a.mha", "in/b.nii"):
+        save(name, egg(50))
+    content = Path("in/a.mha").read_bytes()
+
+    def fill_the_disk(image, path, compressed):
+        if kept is None:
+            raise RuntimeError("ITK ERROR: File cannot be written\nReason: No space left on device")
+        Path(path).write_bytes(content[: int(kept * len(content))])
+
+    monkeypatch.setattr(sitk, "WriteImage", fill_the_disk)
+    assert main(["refine", str(egg_model), "in", "-o", "out"]) == 1
+    assert f"Cannot write {Path('out/a.mha')}" in capsys.readouterr().err
+    assert [path.name for path in Path("out").iterdir()] == ["b.nii"]

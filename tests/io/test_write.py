@@ -1,3 +1,6 @@
+import shutil
+from unittest.mock import Mock
+
 import nibabel as nib
 import numpy as np
 import pytest
@@ -87,3 +90,55 @@ def test_a_failure_leaves_the_older_file(tmp_path, monkeypatch, name, labels, op
     with pytest.raises(ValueError, match=f"Cannot write {name}: .*{cause}"):
         write_mask(name, labels, **options)
     assert (tmp_path / name).read_text() == "older"
+
+
+@pytest.mark.parametrize("suffix", [".hdr", ".nhdr", ".mhd"])
+@pytest.mark.parametrize("stem", ["é 肝", "LOCAL", "list", "a[1].b"])
+def test_two_files_under_an_unusual_name(tmp_path, stem, suffix):
+    path = tmp_path / (stem + suffix)
+    write_mask(path, 0 * MASK)
+    write_mask(path, MASK, like=path)
+    assert np.array_equal(read_mask(path)[0], MASK)
+    assert np.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(path)).T, MASK)
+
+
+@pytest.mark.parametrize("name", ["A.HDR", "A.IMG", "A.NHDR", "A.MHD"])
+def test_two_files_in_capitals(tmp_path, name):
+    write_mask(tmp_path / name, 0 * MASK)
+    write_mask(tmp_path / name, MASK, like=tmp_path / name)
+    assert np.array_equal(read_mask(tmp_path / name)[0], MASK)
+
+
+@pytest.mark.parametrize("suffix", [".nhdr", ".mhd"])
+@pytest.mark.parametrize("stem", ["50%", "a%d", "a%s", "LIST", "LISTER", " a", "=a"])
+def test_a_name_that_its_header_would_misread_is_refused(tmp_path, stem, suffix):
+    with pytest.raises(ValueError, match="Choose another name"):
+        write_mask(tmp_path / (stem + suffix), MASK)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("stem", ["LIST", "50%"])
+def test_a_data_file_that_itk_would_misread_is_refused(tmp_path, stem):
+    write_mask(path := tmp_path / "a.mhd", MASK)
+    (tmp_path / "a.zraw").rename(tmp_path / f"{stem}.zraw")
+    path.write_text(path.read_text().replace("a.zraw", f"{stem}.zraw"))
+    with pytest.raises(ValueError, match="Rename that file"):
+        read_mask(path)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_the_data_of_another_header_is_kept(tmp_path, copied):
+    write_mask(tmp_path / "b.mhd", MASK)
+    (shutil.copy if copied else shutil.move)(tmp_path / "b.mhd", tmp_path / "a.mhd")
+    with pytest.raises(ValueError, match=r"b\.zraw, which belongs to another file"):
+        write_mask(tmp_path / "b.mhd", 0 * MASK, like=tmp_path / "a.mhd" if copied else None)
+    assert np.array_equal(read_mask(tmp_path / "a.mhd")[0], MASK)
+
+
+def test_neither_of_two_files_is_replaced_if_the_disk_fills(tmp_path, monkeypatch):
+    write_mask(tmp_path / "a.mhd", MASK)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr("os.fsync", Mock(side_effect=[None, OSError("No space left")]))
+    with pytest.raises(ValueError, match=r"a\.mhd: No space left"):
+        write_mask(tmp_path / "a.mhd", 0 * MASK)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import torch
 from typer import Argument, Option
 
+from shapeloss._utils.files import identities
 from shapeloss._utils.spacing import spacing_tuple
+from shapeloss.io.pairs import files_of, files_to_write
 from shapeloss.shape_model.structures import Structures
 
 READING = "Reading the files"
@@ -110,17 +113,24 @@ def read_device(name: str) -> torch.device:
 def check_output(path: Path, suffixes: str | tuple[str, ...], inputs: Iterable[Path] = ()) -> None:
     """Refuse an output that would replace an input or another kind of file, or fail at the end."""
     suffix = suffixes if isinstance(suffixes, str) else " or ".join(suffixes)
-    if path.is_dir():
+    if path.resolve().is_dir():
         raise ValueError(f"{path} is a folder. Name a {suffix} file to write.")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
-        raise ValueError(f"{path} is one of the inputs. Choose another name for the output.")
+    refuse_inputs([path], inputs)
     if not path.name.lower().endswith(suffixes):
         raise ValueError(f"The output's name must end in {suffix}, but is {path}.")
     check_writable(path)
 
 
+def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Refuse to replace any file of the inputs, by whatever name it is reached."""
+    kept = identities(chain.from_iterable(map(files_of, inputs)))
+    for path in chain.from_iterable(map(files_to_write, outputs)):
+        if identities([path]) & kept:
+            raise ValueError(f"{path} is one of the inputs. Choose another place for the output.")
+
+
 def check_writable(path: Path) -> None:
     """Refuse a file whose folder neither exists nor can be made, or is read-only."""
-    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    parent = next(folder for folder in path.resolve().parents if folder.exists())
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise ValueError(f"Cannot write {path}: {parent} is not a writable folder.")

@@ -11,7 +11,8 @@ from shapeloss.cli import options
 from shapeloss.cli.batch import Batch
 from shapeloss.cli.text import printable
 from shapeloss.io.cases import Case, Cases
-from shapeloss.io.formats import MASK_SUFFIXES, files_of, suffix_of
+from shapeloss.io.formats import MASK_SUFFIXES, suffix_of
+from shapeloss.io.pairs import files_to_write
 
 
 def rewrite(
@@ -44,24 +45,13 @@ def _plan(cases: Cases, output: Path, overwrite: bool) -> dict[str, Path]:
     """Where each file goes. The names are the inputs', so a wrong folder would lose its files."""
     if cases.source.is_file() and suffix_of(output) in MASK_SUFFIXES:
         targets = dict.fromkeys(cases.paths, output)
-    elif output.exists() and not output.is_dir():
+    elif output.resolve().is_file():
         raise ValueError(f"{output} is a file. Name a folder for the output.")
     else:
         targets = {name: output / name for name in cases.paths}
-    sources = chain.from_iterable(map(files_of, cases.paths.values()))
-    inputs = {_identity(path) for path in sources if path.exists()}
-    for target in chain.from_iterable(map(files_of, targets.values())):
+    options.refuse_inputs(targets.values(), cases.paths.values())
+    for target in chain.from_iterable(map(files_to_write, targets.values())):
         options.check_writable(target)
-        if not target.exists():
-            continue
-        if _identity(target) in inputs:
-            raise ValueError(f"{target} is one of the inputs. Choose another place for the output.")
-        if not overwrite:
+        if target.resolve().exists() and not overwrite:
             raise ValueError(f"{target} exists. Choose a new folder, or give --overwrite.")
     return targets
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    """Equal for all names of one file, links included."""
-    status = path.stat()
-    return status.st_dev, status.st_ino

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from shapeloss._utils.spacing import spacing_tuple
+from shapeloss.io.drafts import write_through_draft
 from shapeloss.io.formats import IMAGE_SUFFIXES, MASK_SUFFIXES, format_of
-from shapeloss.io.label_file import LabelFile, blaming, write_through_draft
+from shapeloss.io.label_file import LabelFile, blaming
 from shapeloss.io.labels import as_labels, white_of
 from shapeloss.io.layers import brightness
 from shapeloss.metrics.masks import Image, as_array, require_one_case

@@ -3,22 +3,21 @@
 import errno
 import math
 import os
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from shapeloss._utils.files import write_atomically
 from shapeloss.geometry.components import bounding_box
-from shapeloss.io.formats import MASK_SUFFIXES, PAIRED_SUFFIXES, format_of, suffix_of
+from shapeloss.io.drafts import write_through_draft
+from shapeloss.io.formats import MASK_SUFFIXES, read_stored, suffix_of
 from shapeloss.io.labels import as_labels, refuse_grey_levels
 from shapeloss.io.layers import merge_layers, spread_layers
 from shapeloss.io.orientation import Orientation
 from shapeloss.io.segments import choose_segments, list_segments, merge_segments, spread_segments
-from shapeloss.io.stored import Stored, damaged
+from shapeloss.io.stored import Stored
 
 _SPACING_ROUNDING = 0.005  # of a spacing that was saved with three decimals
 _SAME_FORMAT = {
@@ -52,7 +51,7 @@ class LabelFile:
         if not path.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         with blaming(path):
-            self.stored = _read(path, known)
+            self.stored = read_stored(path, known)
             layers = self.stored.layers
             if layers.dtype.kind == "c":
                 raise ValueError("it holds complex numbers. Save their magnitude.")
@@ -144,17 +143,9 @@ class LabelFile:
                 layers = spread_segments(self.stored, self._segments, values)
             else:
                 layers = spread_layers(self.stored, values)
-            write_through_draft(path, lambda draft: self.stored.save(draft, layers))
-
-
-def _read(path: Path, known: tuple[str, ...]) -> Stored:
-    reader = format_of(path, known)
-    try:
-        return reader.read(path)
-    except (ValueError, PermissionError):
-        raise
-    except Exception as error:  # on a damaged file, the libraries raise nearly anything
-        raise damaged(suffix_of(path), error) from error
+            write_through_draft(
+                path, lambda draft: self.stored.save(draft, layers), layers, self.path
+            )
 
 
 def _widen(stored: Stored, room: float) -> Stored:
@@ -164,17 +155,6 @@ def _widen(stored: Stored, room: float) -> Stored:
             "at the full extent of its scan."
         )
     return stored.pad([math.ceil(room / step) for step in stored.spacing])
-
-
-def write_through_draft(path: Path, write: Callable[[Path], None]) -> None:
-    """Let a library write elsewhere, so that its failure leaves an older file as it was."""
-    suffix = suffix_of(path)
-    with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, (path.stem if suffix in PAIRED_SUFFIXES else "labels") + suffix)
-        write(draft)
-        for companion in set(Path(folder).iterdir()) - {draft}:
-            write_atomically(path.with_name(companion.name), companion.read_bytes())
-        write_atomically(path, draft.read_bytes())
 
 
 @contextmanager

@@ -62,5 +62,9 @@ def millimetres(unit: str) -> float | None:
 
 def damaged(suffix: str, cause: object) -> ValueError:
     """The error for a file that its format's library gave up on."""
-    reason = str(cause).strip().rpartition("\n")[2].rstrip(".") or type(cause).__name__
-    return ValueError(f"it is truncated, damaged or no {suffix} file ({reason}).")
+    return ValueError(f"it is truncated, damaged or no {suffix} file ({last_line(cause)}).")
+
+
+def last_line(error: object) -> str:
+    """Where a library's long message gives the reason."""
+    return str(error).strip().rpartition("\n")[2].rstrip(".") or type(error).__name__

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from shapeloss._utils.extras import needs_extra
+from shapeloss.io.stored import Stored, damaged
 
 _MODULES = {
     **dict.fromkeys([".nii", ".nii.gz", ".hdr", ".img", ".mgz", ".mgh"], "nifti"),
@@ -19,23 +20,11 @@ _MODULES = {
 }
 IMAGE_SUFFIXES = tuple(_MODULES)
 MASK_SUFFIXES = tuple(suffix for suffix in _MODULES if suffix not in (".jpg", ".jpeg"))
-PAIRED_SUFFIXES = {
-    ".hdr": (".img",),
-    ".img": (".hdr",),
-    ".nhdr": (".raw", ".raw.gz"),
-    ".mhd": (".raw", ".zraw"),
-}
-"""These formats keep the header and the voxels in two files. The other ends in one of these."""
 
 
 def suffix_of(path: Path) -> str:
     """In lower case, and whole in the case of `.nii.gz`."""
     return ".nii.gz" if path.name.lower().endswith(".nii.gz") else path.suffix.lower()
-
-
-def files_of(path: Path) -> list[Path]:
-    """`path`, and the names that the second file of its format may have."""
-    return [path, *map(path.with_suffix, PAIRED_SUFFIXES.get(suffix_of(path), ()))]
 
 
 def format_of(path: Path, known: tuple[str, ...]) -> ModuleType:
@@ -44,3 +33,14 @@ def format_of(path: Path, known: tuple[str, ...]) -> ModuleType:
         raise ValueError(f"its name ends in none of {', '.join(known)}. Use one of them.")
     with needs_extra("io"):
         return importlib.import_module(f"{__name__}.{_MODULES[suffix_of(path)]}")
+
+
+def read_stored(path: Path, known: tuple[str, ...]) -> Stored:
+    """A file of any of the `known` formats."""
+    reader = format_of(path, known)
+    try:
+        return reader.read(path)
+    except (ValueError, PermissionError):
+        raise
+    except Exception as error:  # on a damaged file, the libraries raise nearly anything
+        raise damaged(suffix_of(path), error) from error

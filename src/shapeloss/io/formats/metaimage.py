@@ -17,6 +17,13 @@ _LONGEST_HEADER = 2**16
 
 def read(path: Path) -> Stored:
     """The voxels. ITK reports a spacing of 1 for a header that has none, so that is looked up."""
+    with path.open("rb") as file:
+        header, _, rest = file.read(_LONGEST_HEADER).partition(b"ElementDataFile")
+    if re.match(rb" *= *(LIST\S|.*%(?!\d*d))", rest):  # ITK would return garbage, or crash
+        raise ValueError(
+            "ITK takes the name of its data file for a list of files. Rename that file, and in "
+            "the header too, so that it has no % and does not start with LIST."
+        )
     reader: Any = sitk.ImageFileReader()
     reader.SetImageIO("MetaImageIO")
     reader.SetFileName(_for_itk(path))
@@ -26,8 +33,6 @@ def read(path: Path) -> Stored:
     if math.prod(size[3:]) > 1:
         raise ValueError(f"it has the shape {size}, not that of one 2D or 3D image.")
     image = reader.Execute()
-    with path.open("rb") as file:
-        header = file.read(_LONGEST_HEADER).partition(b"ElementDataFile")[0]
 
     dims = min(len(size), 3)
     layers = sitk.GetArrayFromImage(image).reshape(*size[dims - 1 :: -1], -1).T

@@ -143,5 +143,11 @@ def _save(
 def create(path: Path, labels: np.ndarray, spacing: tuple[float, ...] | None) -> None:
     """A new file, with its first voxel at the origin."""
     voxels, steps = new_grid(labels, spacing or (1.0,) * labels.ndim)
-    space = {"space": "left-posterior-superior"} if labels.ndim == 3 else {"space dimension": 2}
-    nrrd.write(str(path), voxels, space | {"space directions": (LPS @ steps)[: labels.ndim].T})
+    lines = [
+        "NRRD0005",
+        f"dimension: {labels.ndim}",
+        "space: left-posterior-superior" if labels.ndim == 3 else "space dimension: 2",
+        f"sizes: {nrrd.format_number_list(voxels.shape)}",
+        f"space directions: {nrrd.format_matrix((LPS @ steps)[: labels.ndim].T)}",
+    ]
+    _save(lines, True, [], path, voxels[None])
