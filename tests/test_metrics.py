@@ -212,3 +212,33 @@ def test_regional_dice_sees_a_miss_at_a_displaced_fovea():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_ignored_slices_make_no_surface_and_no_pieces():
+    radii = np.linalg.norm(np.indices((41, 41, 41)).T - 20, axis=-1)
+    prediction, truth = radii < 18, radii < 12
+    sparse = np.where(np.arange(41) % 5 == 0, truth, -100)
+    dense, found = (metrics.by_label(prediction, target)[1] for target in (truth, sparse))
+    assert found.surface_dice == dense.surface_dice == 0
+    assert found.hd95 == pytest.approx(dense.hd95, abs=1)
+    assert found.mean_distance == pytest.approx(dense.mean_distance, abs=1)
+    assert (found.predicted, found.expected) == ((1, 0), (1, 0))
+    assert metrics.surface_distances(prediction, sparse)[1:] == found[1:3]
+
+
+@pytest.mark.parametrize("slices", [3, 40])
+def test_one_labelled_slice_scores_as_a_picture(slices):
+    prediction, truth = blobs(0, (slices, 30, 21)), blobs(1, (30, 21))
+    sparse = np.full(prediction.shape, -100)
+    sparse[1] = truth
+    found = metrics.surface_distances(prediction, sparse, spacing=(0.1, 0.5, 2))
+    assert found == pytest.approx(metrics.surface_distances(prediction[1], truth, spacing=(0.5, 2)))
+
+
+def test_a_surface_that_is_hidden_in_part_or_in_whole():
+    prediction, truth = np.zeros((2, 40, 40), int)
+    prediction[12:28, 12:28] = truth[10:30, 10:30] = 1
+    truth[9:11, 13:27] = -100
+    assert metrics.hausdorff(prediction, truth) == pytest.approx(math.hypot(2, 2))
+    truth[9:31, 9:31], truth[11:29, 11:29] = -100, 1
+    assert np.isnan(metrics.by_label(prediction, truth)[1][1:4]).all()

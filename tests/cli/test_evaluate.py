@@ -135,3 +135,16 @@ def test_segments_that_were_drawn_in_another_order_are_not_mixed_up(shapeloss):
     command = ("evaluate", "a.seg.nrrd", "b.seg.nrrd")
     assert "segment 'liver' different labels" in shapeloss(*command, fails=True)
     assert summary(shapeloss(*command, "--segment", "liver"), 1)[1] == 100
+
+
+def test_truth_on_every_fifth_slice(shapeloss):
+    prediction, truth = np.zeros((2, 30, 30, 11), np.uint8)
+    prediction[2:28, 2:28, 1:-1] = truth[8:22, 8:22, 1:-1] = 1
+    truth[..., np.arange(11) != 5] = 255
+    truth[..., [0, 10]] = 0
+    save("predictions/a.nii", prediction, (1, 1, 5))
+    save("labels/a.nii", truth, (1, 1, 5))
+    shapeloss(*EVALUATE, "--ignore", 255)
+    row = read_rows()["a", "1"]
+    assert float(row["surface_dice"]) == 0
+    assert 6 <= float(row["mean_distance"]) < float(row["hd95"]) <= np.hypot(6, 6)

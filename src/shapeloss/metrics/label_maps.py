@@ -10,7 +10,13 @@ from shapeloss.geometry.components import Box, bounding_box, grow_box
 from shapeloss.metrics.components import Topology, topology
 from shapeloss.metrics.masks import Image, as_label_maps, require_one_case
 from shapeloss.metrics.overlap import dice
-from shapeloss.metrics.surface import directed_distances, share_within, summarize
+from shapeloss.metrics.surface import (
+    REACH,
+    directed_distances,
+    fill_ignored,
+    share_within,
+    summarize,
+)
 from shapeloss.shape_model.limits import NEGLIGIBLE_SHARE
 
 DEFAULT_TOLERANCE = 2.0
@@ -21,6 +27,8 @@ _LARGEST_INDEXED = 2**16  # SciPy lists one box for every number up to the large
 
 class LabelScores(NamedTuple):
     """The scores of one label. If only one of the two maps holds it, the distances are infinite.
+
+    If ignored voxels hide all of a surface, the distances and the surface Dice are NaN.
 
     Attributes:
         dice: From 0 to 1.
@@ -73,16 +81,17 @@ def by_label(
     chosen = sorted(ours | theirs) if labels is None else list(map(int, labels))
     if min(chosen, default=1) < 1:
         raise ValueError(f"labels must be 1 or more, but are {chosen}.")
-    scores = {}
+    scores, margin = {}, REACH if truth.min(initial=0) < 0 else 1
     for label in chosen:
         boxes = [each[label] for each in (ours, theirs) if label in each]
-        box = _around(boxes, truth.shape)
-        pair = predicted[box] == label, truth[box] == label
-        distances = directed_distances(*pair, steps)
+        box = _around(boxes, margin, truth.shape)
+        pair, ignored = (predicted[box] == label, truth[box] == label), truth[box] < 0
+        whole = fill_ignored(*pair, ignored, steps)
+        distances = directed_distances(*whole, ignored, steps)
         _, hd95, mean = summarize(*distances)
         within = share_within(tolerance, *distances)
-        found, expected = map(topology, pair)
-        wrong = found != expected and _is_wrong(found, expected, pair[1])
+        found, expected = map(topology, whole)
+        wrong = found != expected and _is_wrong(found, expected, whole[1])
         scores[label] = LabelScores(dice(*pair), hd95, mean, within, found, expected, wrong)
     return scores
 
@@ -107,8 +116,8 @@ def _boxes(labels: np.ndarray) -> dict[int, Box]:
     return {label: box for label, box in found.items() if box is not None}
 
 
-def _around(boxes: list[Box], shape: tuple[int, ...]) -> Box:
+def _around(boxes: list[Box], margin: int, shape: tuple[int, ...]) -> Box:
     """Both boxes with a margin, so that an organ of one slice stays part of a volume."""
     sides = zip(*boxes or [(slice(0, 1),) * len(shape)], strict=True)
     joint = tuple(slice(min(s.start for s in side), max(s.stop for s in side)) for side in sides)
-    return grow_box(joint, 1, shape)
+    return grow_box(joint, margin, shape)

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from shapeloss._utils.spacing import Spacing, spacing_tuple
-from shapeloss.geometry.components import bounding_box
-from shapeloss.metrics.masks import Image, as_masks, flat_axes, require_one_case
+from shapeloss.geometry.components import bounding_box, grow_box
+from shapeloss.metrics.masks import Image, as_array, as_masks, flat_axes, require_one_case
+
+REACH = 16
+"""How many voxels beyond the masks their surfaces are followed into what is ignored."""
 
 
 class SurfaceDistances(NamedTuple):
@@ -33,6 +36,10 @@ def surface_distances(
     Each is measured to the nearest voxel of the other surface, centre to centre, as MONAI does.
     All three are 0 if both masks are empty, and infinite if only one is.
 
+    Where the target is negative, each mask is taken to go on as at the nearest labelled voxel, and
+    only the surface that shows between labelled voxels is measured. If a mask shows none, all
+    three are NaN.
+
     Args:
         prediction: A 2D or 3D mask. A volume of one slice counts as 2D.
         target: A mask of the same shape.
@@ -44,7 +51,7 @@ def surface_distances(
         >>> surface_distances(np.roll(target, 1, axis=0), target, spacing=(2.0, 1.0))
         SurfaceDistances(hausdorff=2.0, hd95=2.0, mean=1.0)
     """
-    return summarize(*directed_distances(*as_masks(prediction, target), spacing))
+    return summarize(*_measure(prediction, target, spacing))
 
 
 def surface_dice(
@@ -61,7 +68,7 @@ def surface_dice(
         >>> surface_dice(np.roll(target, 2, axis=0), target, tolerance=1)
         0.5
     """
-    return share_within(tolerance, *directed_distances(*as_masks(prediction, target), spacing))
+    return share_within(tolerance, *_measure(prediction, target, spacing))
 
 
 def hausdorff(prediction: Image, target: Image, *, spacing: Spacing | None = None) -> float:
@@ -81,20 +88,45 @@ def mean_surface_distance(
     return surface_distances(prediction, target, spacing=spacing).mean
 
 
-def directed_distances(
-    predicted: np.ndarray, truth: np.ndarray, spacing: Spacing | None
+def _measure(
+    prediction: Image, target: Image, spacing: Spacing | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """From each voxel of the predicted surface to the true one, and back."""
+    predicted, truth = as_masks(prediction, target)
     require_one_case(truth)
-    flat = flat_axes(truth.shape)
-    steps = np.delete(spacing_tuple(spacing, truth.ndim), flat)
-    predicted, truth = predicted.squeeze(flat), truth.squeeze(flat)
-    box = bounding_box(predicted | truth)
-    if box is None or not (predicted.any() and truth.any()):
-        distance = np.array([0.0 if box is None else math.inf])
+    steps, ignored = spacing_tuple(spacing, truth.ndim), as_array(target) < 0
+    box = bounding_box(predicted | truth) or (slice(0, 1),) * truth.ndim
+    box = grow_box(box, REACH if ignored.any() else 1, truth.shape)
+    masks = fill_ignored(predicted[box], truth[box], ignored[box], steps)
+    return directed_distances(*masks, ignored[box], steps)
+
+
+def fill_ignored(
+    predicted: np.ndarray, truth: np.ndarray, ignored: np.ndarray, steps: tuple[float, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Both masks, with each ignored voxel as the nearest labelled one, so that it cuts neither."""
+    from scipy.ndimage import distance_transform_edt
+
+    if ignored.all() or not ignored.any():
+        return predicted, truth
+    nearest = distance_transform_edt(ignored, steps, return_distances=False, return_indices=True)
+    return predicted[*nearest], truth[*nearest]
+
+
+def directed_distances(
+    predicted: np.ndarray, truth: np.ndarray, ignored: np.ndarray, spacing: tuple[float, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """From each labelled voxel of the predicted surface to the true one, and back."""
+    if not (predicted.any() and truth.any()):
+        distance = np.array([math.inf if predicted.any() or truth.any() else 0.0])
         return distance, distance
-    ours, theirs = _surface(predicted[box]), _surface(truth[box])
-    return _distances(ours, theirs, steps), _distances(theirs, ours, steps)
+    flat = flat_axes(truth.shape)
+    steps, ignored = np.delete(spacing, flat), ignored.squeeze(flat)
+    (ours, all_ours), (theirs, all_theirs) = (
+        _surfaces(mask.squeeze(flat), ignored) for mask in (predicted, truth)
+    )
+    if not (ours.any() and theirs.any()):
+        return np.array([math.nan]), np.array([math.nan])
+    return _distances(ours, all_theirs, steps), _distances(theirs, all_ours, steps)
 
 
 def summarize(there: np.ndarray, back: np.ndarray) -> SurfaceDistances:
@@ -113,13 +145,21 @@ def share_within(tolerance: float, there: np.ndarray, back: np.ndarray) -> float
     """Reduce the `directed_distances` to the surface Dice."""
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a length of 0 or more, but is {tolerance}.")
+    if np.isnan(there).any():
+        return math.nan
     # Rounding must not decide about a distance that equals the tolerance.
     return float(np.mean(np.concatenate([there, back]) <= tolerance * (1 + 1e-6)))
 
 
-def _surface(mask: np.ndarray) -> np.ndarray:
+def _surfaces(mask: np.ndarray, ignored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The surface that shows between labelled voxels, and that with its guessed rest."""
+    shown = _surface(mask | ignored) & ~ignored
+    return shown, shown | _surface(mask, beyond=True) if ignored.any() else shown
+
+
+def _surface(mask: np.ndarray, *, beyond: bool = False) -> np.ndarray:
     """A mask's outermost voxels. Slices are several times as fast as SciPy's erosion."""
-    padded, interior = np.pad(mask, 1), mask.copy()
+    padded, interior = np.pad(mask, 1, constant_values=beyond), mask.copy()
     for axis in range(mask.ndim):
         for side in (slice(None, -2), slice(2, None)):
             interior &= padded[tuple(side if a == axis else slice(1, -1) for a in range(mask.ndim))]
