@@ -178,3 +178,18 @@ def test_an_absurd_header_is_refused(tmp_path):
 def test_an_image_keeps_its_intensities(tmp_path, stored):
     Image.fromarray(stored).save(tmp_path / "scan.png")
     assert np.allclose(read_image(tmp_path / "scan.png")[0], np.atleast_3d(stored)[..., 0])
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (3, 64, 64)])
+@pytest.mark.parametrize("kind", ["clicks", "speckle", "cells with lines between"])
+def test_many_thin_labels_are_no_grey_levels(tmp_path, kind, shape):
+    generator = np.random.default_rng(0)
+    blocks = np.broadcast_to(generator.integers(117, size=(8, 8)).repeat(8, 0).repeat(8, 1), shape)
+    chance, others = generator.random(shape), generator.integers(117, size=shape)
+    labels = {
+        "clicks": (chance < 0.025) * 10 * (others % 20 + 1),
+        "speckle": np.where(chance < 0.02, others, blocks),
+        "cells with lines between": blocks * (np.indices(shape)[-2:] % 8 > 0).all(0),
+    }[kind]
+    np.save(tmp_path / "a.npy", labels)
+    assert np.array_equal(read_mask(tmp_path / "a.npy")[0], labels)
