@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -139,3 +140,20 @@ def test_a_missing_extra_is_named(shapeloss, monkeypatch):
     monkeypatch.setitem(sys.modules, "typer", None)
     monkeypatch.delitem(sys.modules, "shapeloss.cli.app", raising=False)
     assert 'pip install ".[cli]"' in shapeloss("--help", fails=True)
+
+
+def test_segments_that_were_drawn_in_another_order_do_not_mix(shapeloss, egg):
+    Path("drawn").mkdir()
+    for seed in range(4):
+        wall, core = (2, 1) if seed == 2 else (1, 2)
+        header = {}
+        for index, (name, label) in enumerate({"wall": wall, "core": core}.items()):
+            fields = {"Name": name, "Layer": "0", "LabelValue": str(label)}
+            header |= {f"Segment{index}_{key}": value for key, value in fields.items()}
+        nrrd.write(f"drawn/{seed}.seg.nrrd", np.uint8([0, 0, wall, 0, 0, core])[egg(seed)], header)
+    command = ("fit", "drawn", "-o", "egg.safetensors", "--pose", "none")
+    for choice in (("--structures", "1,2"), ("--labels", "2"), ("--labels", "1", "--slices")):
+        error = shapeloss(*command, *choice, fails=True)
+        assert "0.seg.nrrd and 2.seg.nrrd give the segment 'wall' the labels 1 and 2" in error
+    assert len(list(sl.io.MaskFolder("drawn", progress=False))) == 4  # as one organ, they agree
+    assert "segment 'core' of 4 files" in shapeloss(*command, "--segment", "core")

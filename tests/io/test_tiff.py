@@ -108,3 +108,28 @@ def test_planes_that_were_meant_as_colours_are_no_slices(tmp_path):
     options = {"photometric": "rgb", "planarconfig": "separate", "metadata": {"axes": "SYX"}}
     tifffile.imwrite(tmp_path / "a.tif", STACK[[0, 0, 0]], **options)
     assert np.array_equal(read_mask(tmp_path / "a.tif")[0], STACK[0])
+
+
+def test_ome_s_header_is_true_of_the_new_file(tmp_path):
+    tifffile.imwrite(tmp_path / "a.ome.tif", STACK, metadata={"axes": "ZYX", "Name": "rein é"})
+    # As Bio-Formats writes it.
+    header = tifffile.tiffcomment(tmp_path / "a.ome.tif").replace(
+        'PlaneCount="10"/>',
+        'PlaneCount="10"><UUID FileName="a.ome.tif">urn:uuid:1</UUID></TiffData>',
+    )
+    header = header.replace(' Type="uint8"', ' Type="uint8" SignificantBits="8"')
+    tifffile.tiffcomment(tmp_path / "a.ome.tif", header.encode())
+    write_mask(tmp_path / "b.ome.tif", np.int64(STACK) * 300, like=tmp_path / "a.ome.tif")
+    assert np.array_equal(tifffile.imread(tmp_path / "b.ome.tif"), np.int64(STACK) * 300)
+    image = tifffile.xml2dict(tifffile.tiffcomment(tmp_path / "b.ome.tif"))["OME"]["Image"]
+    assert (image["Name"], image["Pixels"]["Type"]) == ("rein é", "int32")
+    assert "SignificantBits" not in image["Pixels"]
+
+
+def test_imagej_keeps_its_names_and_loses_its_display_range(tmp_path):
+    metadata = {"axes": "ZYX", "min": -1000, "max": 3000, "Labels": list("abcdefghij")}
+    tifffile.imwrite(tmp_path / "a.tif", STACK, imagej=True, metadata=metadata)
+    write_mask(tmp_path / "b.tif", STACK, like=tmp_path / "a.tif")
+    with tifffile.TiffFile(tmp_path / "b.tif") as file:
+        assert file.imagej_metadata["Labels"] == metadata["Labels"]
+        assert not file.imagej_metadata.keys() & {"min", "max"}

@@ -11,7 +11,7 @@ import SimpleITK as sitk
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from shapeloss.io import read_image, read_mask, write_mask
+from shapeloss.io import MaskFolder, read_image, read_mask, write_mask
 
 MASK = np.random.default_rng(0).integers(0, 3, (15, 16, 17), dtype=np.uint8)
 SPACING = (0.7, 1.1, 2.5)
@@ -182,6 +182,8 @@ def test_a_metaimage_with_no_spacing_has_none(tmp_path):
     voxels = MASK[::-1, ::-1].astype(">i2").tobytes("F")
     (tmp_path / "a.mha").write_bytes(header + b"ElementDataFile = LOCAL\n" + voxels)
     assert_reads(tmp_path / "a.mha", spacing=None)
+    write_mask(tmp_path / "b.mha", MASK, like=tmp_path / "a.mha")
+    assert_reads(tmp_path / "b.mha", spacing=None)
 
 
 @pytest.mark.parametrize("stored", [MASK[..., None], MASK * 1.01 - 0.012, MASK.astype(">i2")])
@@ -272,5 +274,67 @@ def test_merged_segments_go_back_to_their_layers(tmp_path):
     write_mask(tmp_path / "b.seg.nrrd", 2 - MASK, like=path)
     layers = sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "b.seg.nrrd")).T
     assert np.array_equal(layers, [MASK == 1, MASK == 0])
-    with pytest.raises(ValueError, match="has the label 3"):
-        write_mask(tmp_path / "b.seg.nrrd", MASK + 1, like=path)
+    with pytest.raises(ValueError, match="has the label 2"):
+        write_mask(tmp_path / "b.seg.nrrd", MASK, like=path, segment="a")
+
+
+@pytest.mark.parametrize("new", [7, 300])
+@pytest.mark.parametrize(
+    ("layers", "second"), [([MASK], ("b", 0, 2)), ([MASK == 1, MASK == 2], ("b", 1, 1))]
+)
+def test_a_new_label_gets_a_segment(tmp_path, layers, second, new):
+    path = write_slicer(tmp_path / "a.seg.nrrd", layers, [("a", 0, 1), second])
+    labels = np.where(MASK == 0, np.int64(new), MASK)
+    write_mask(copy := tmp_path / "b.seg.nrrd", labels, like=path)
+    assert np.array_equal(read_mask(copy)[0], labels)
+    voxels, header = nrrd.read(str(copy))
+    for index, (name, label) in enumerate({"a": 1, "b": 2, f"Label_{new}": new}.items()):
+        layer, value = (int(header[f"Segment{index}_{key}"]) for key in ("Layer", "LabelValue"))
+        assert header[f"Segment{index}_Name"] == name
+        assert np.array_equal(voxels[layer] == value, labels == label)
+    assert header["Segment2_Extent"] == "0 14 0 15 0 16"
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_older_slicers_stack_segments_along_a_fourth_axis_of_space(tmp_path, count):
+    layers = np.uint8([MASK == 1, MASK == 2][:count])
+    image = sitk.GetImageFromArray(layers.transpose(0, 3, 2, 1), isVector=False)
+    image.SetSpacing((*SPACING, 1))
+    image.SetDirection(np.diag([-1.0, -1, 1, 1]).ravel())
+    for index in range(count):
+        image.SetMetaData(f"Segment{index}_Name", "ab"[index])
+    sitk.WriteImage(image, path := tmp_path / "a.seg.nrrd")
+    assert_reads(path, MASK * (count >= MASK))
+    write_mask(tmp_path / "b.seg.nrrd", MASK == 0, like=path, segment="a")
+    assert np.array_equal(nrrd.read(str(tmp_path / "b.seg.nrrd"))[0][..., 0], MASK == 0)
+
+
+def test_a_nifti_with_no_qform_and_no_sform_stays_as_stored(tmp_path):
+    image = nib.Nifti1Image(MASK, None)
+    image.header.set_zooms(SPACING)
+    nib.save(image, path := tmp_path / "a.nii")
+    assert_reads(path, sitk.GetArrayFromImage(sitk.ReadImage(path)).T)
+    assert MaskFolder(tmp_path, keep_cut=True, progress=False).axes is None
+    write_mask(tmp_path / "b.nii", MASK, like=path)
+    assert (tmp_path / "b.nii").read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("kind", [nib.Nifti1Image, nib.Nifti2Image])
+def test_an_atlas_keeps_its_label_names_and_loses_its_display_range(tmp_path, kind):
+    image, names = kind(MASK, AFFINE), b"1\tcortex\n2\tmedulla\n".ljust(32, b"\0")
+    start = image.header.single_vox_offset
+    image.header["cal_max"], image.header["vox_offset"] = 2, start + len(names)
+    content = image.to_bytes()
+    (tmp_path / "a.nii").write_bytes(content[:start] + names + content[start + len(names) :])
+    write_mask(copy := tmp_path / "b.nii.gz", np.int64(MASK) * 300, like=tmp_path / "a.nii")
+    assert gzip.decompress(copy.read_bytes())[start:].startswith(names)
+    assert np.array_equal(nib.load(copy).dataobj, np.int64(MASK) * 300)
+    assert nib.load(copy).header["cal_max"] == 0
+
+
+def test_a_nrrd_loses_the_range_of_its_old_values(tmp_path):
+    nrrd.write(str(tmp_path / "a.nrrd"), MASK, {"min": 0, "max": 2, "content": "kidney"})
+    write_mask(tmp_path / "b.nrrd", MASK + 5, like=tmp_path / "a.nrrd")
+    assert nrrd.read_header(str(tmp_path / "b.nrrd")).keys() & {"min", "max", "content"} == {
+        "content"
+    }

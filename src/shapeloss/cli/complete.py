@@ -80,7 +80,7 @@ def complete(
         str | None,
         Option(
             metavar="SPL",
-            help="Where the axes of a TIFF or .npy volume point in the patient.",
+            help="Where the axes point in the patient, for volumes that do not say, as in TIFF.",
             rich_help_panel=options.READING,
         ),
     ] = None,

@@ -15,6 +15,7 @@ from shapeloss.cli.batch import Batch
 from shapeloss.cli.text import Row, as_csv, as_table
 from shapeloss.io.cases import Case, Cases
 from shapeloss.io.labels import WHITES
+from shapeloss.io.segments import renumbered
 from shapeloss.metrics.label_maps import DEFAULT_TOLERANCE, LabelScores, by_label
 
 _SCORES = {"dice": ".2f", "hd95": ".2f", "mean_distance": ".2f", "surface_dice": ".2f"}
@@ -139,12 +140,11 @@ def _read_pair(
             f"{predicted.file.path} and {true.file.path} differ in {difference}. Save the "
             "prediction on the grid of its labels, and with their header."
         )
-    for name, label in true.file.segment_labels.items():  # Slicer counts in the order of drawing
-        if predicted.file.segment_labels.get(name, label) != label:
-            raise ValueError(
-                f"{predicted.file.path} and {true.file.path} give the segment {name!r} different "
-                "labels. Score one at a time with --segment."
-            )
+    if names := renumbered(true.file.segment_labels, predicted.file.segment_labels):
+        raise ValueError(
+            f"{predicted.file.path} and {true.file.path} give the segment {names[0]!r} different "
+            "labels. Score one at a time with --segment."
+        )
     return predicted, true
 
 
@@ -158,6 +158,8 @@ def _row(case: str, label: int, scores: LabelScores) -> Row:
     )
     if scores.hd95 == math.inf:
         note = "missed" if scores.expected.pieces else "invented"
+    elif math.isnan(scores.hd95):
+        note = ", ".join(filter(None, [note, "no distances, since its surface is ignored"]))
     values = 100 * scores.dice, scores.hd95, scores.mean_distance, 100 * scores.surface_dice
     return {
         "case": case,

@@ -111,8 +111,11 @@ def fit(
         _announce(masks, folder, chosen, segment, slices)
         chosen = ((1,),) if segment else chosen
         notes = {"segment": segment, "slices": "yes" if slices else None}
+        maps = masks.label_maps(as_one=chosen is None)
         model = fit_shape_model(
-            _slices(masks, chosen or (masks.labels,)) if slices else _Files(masks),
+            _slices(maps, chosen or (masks.labels,), masks.axes)
+            if slices
+            else _Files(maps, len(masks)),
             structures=chosen,
             instances=instances,
             keep_cut=keep_cut,
@@ -156,22 +159,24 @@ def _announce(
 class _Files:
     """A stream that knows its length, so that the fit's progress bar has an end."""
 
-    def __init__(self, masks: MaskFolder) -> None:
-        self._masks = masks
+    def __init__(self, maps: Iterator[LabelMap], length: int) -> None:
+        self._maps, self._length = maps, length
 
     def __len__(self) -> int:
-        return len(self._masks)
+        return self._length
 
     def __iter__(self) -> Iterator[LabelMap]:
-        return self._masks.label_maps()
+        return self._maps
 
 
-def _slices(masks: MaskFolder, structures: Structures) -> Iterator[LabelMap]:
+def _slices(
+    maps: Iterator[LabelMap], structures: Structures, axes: str | None
+) -> Iterator[LabelMap]:
     """The slices that hold every structure."""
-    for labels, spacing, name in masks.label_maps():
+    for labels, spacing, name in maps:
         if labels.ndim != 3:
             raise ValueError(f"--slices is for volumes, but {name} is 2D already.")
-        axis, steps = slice_axis(spacing, oriented=masks.axes is not None)
+        axis, steps = slice_axis(spacing, oriented=axes is not None)
         for index in range(labels.shape[axis]):
             section = labels.take(index, axis)
             if all(select_labels(section, structure).any() for structure in structures):

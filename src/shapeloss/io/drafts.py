@@ -51,7 +51,7 @@ def _check_draft(draft: Path, layers: np.ndarray | None) -> None:
         raise ValueError(
             f"it would not be readable: {error} Free some disk space, or choose a plainer name."
         ) from error
-    if layers is not None and not np.array_equal(written, layers):
+    if layers is not None and not np.array_equal(written.squeeze(), layers.squeeze()):
         raise ValueError("under that header, it would read as other labels. Write it without like.")
 
 

@@ -21,8 +21,8 @@ def read_mask(
     """Read a label file: NIfTI, Analyze, MGH, NRRD, MetaImage, PNG, TIFF or `.npy`.
 
     A volume's axes grow towards the patient's right, anterior and superior, however it was stored.
-    A single slice has rows, then columns. TIFF stacks and `.npy` files have no orientation, and
-    stay as stored. A mask of 0 and 255 reads as 0 and 1.
+    A single slice has rows, then columns. TIFF stacks, `.npy` files and NIfTI files with neither
+    qform nor sform have no orientation, and stay as stored. A mask of 0 and 255 reads as 0 and 1.
 
     Args:
         path: The file.

@@ -16,7 +16,13 @@ from shapeloss.io.formats import MASK_SUFFIXES, read_stored, suffix_of
 from shapeloss.io.labels import as_labels, refuse_grey_levels
 from shapeloss.io.layers import merge_layers, spread_layers
 from shapeloss.io.orientation import Orientation
-from shapeloss.io.segments import choose_segments, list_segments, merge_segments, spread_segments
+from shapeloss.io.segments import (
+    add_segments,
+    choose_segments,
+    list_segments,
+    merge_segments,
+    spread_segments,
+)
 from shapeloss.io.stored import Stored
 
 _SPACING_ROUNDING = 0.005  # of a spacing that was saved with three decimals
@@ -64,6 +70,7 @@ class LabelFile:
                 )
             if segment is None and usual_segment is not None and list_segments(self.stored):
                 segment = usual_segment
+            self._segment_name = segment
             self._segments = choose_segments(self.stored, segment)
         self.oriented = self.stored.directions is not None
         steps = self.stored.spacing
@@ -139,13 +146,13 @@ class LabelFile:
                     f"{self.shape}. Keep the axes as read_mask gives them."
                 )
             values = self.orientation.undo(labels)
-            if self._segments:
-                layers = spread_segments(self.stored, self._segments, values)
+            name = self._segment_name
+            stored = add_segments(self.stored, values) if name is None else self.stored
+            if segments := choose_segments(stored, name):
+                layers = spread_segments(stored, segments, values)
             else:
-                layers = spread_layers(self.stored, values)
-            write_through_draft(
-                path, lambda draft: self.stored.save(draft, layers), layers, self.path
-            )
+                layers = spread_layers(stored, values)
+            write_through_draft(path, lambda draft: stored.save(draft, layers), layers, self.path)
 
 
 def _widen(stored: Stored, room: float) -> Stored:

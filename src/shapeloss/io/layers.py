@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shapeloss.io.labels import fitting_type
 from shapeloss.io.stored import Stored
 
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
@@ -39,9 +40,7 @@ def merge_layers(stored: Stored) -> np.ndarray:
 
 def spread_layers(stored: Stored, values: np.ndarray) -> np.ndarray:
     """The inverse of `merge_layers`, in the file's number type if the values fit it."""
-    typed = values.astype(stored.layers.dtype)
-    if not np.array_equal(typed, values):
-        typed = values.astype(np.uint8 if values.min() >= 0 and values.max() < 256 else np.int32)
+    typed = values.astype(fitting_type(values, stored.layers.dtype))
     layers = np.stack([typed] * len(stored.layers))
     colours, alpha = _split_alpha(stored.layers) if stored.colour else (layers, None)
     if alpha is not None:

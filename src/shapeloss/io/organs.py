@@ -14,6 +14,7 @@ from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.io.cases import Case, Cases, spacing_of
 from shapeloss.io.label_file import LabelFile
 from shapeloss.io.labels import labels_in, white_of
+from shapeloss.io.segments import renumbered
 from shapeloss.shape_model.fit.label_maps import LabelMap
 from shapeloss.shape_model.instances import split_instances
 from shapeloss.shape_model.structures import select_labels
@@ -171,6 +172,8 @@ class MaskFolder:
         self.labels = _choose_labels(folder, files, labels)
         self.left_out |= {name: file.flaw for name, file in files.items() if file.flaw}
         kept = {name: file for name, file in files.items() if file.flaw is None}
+        self._all_labels = labels is None
+        self._segments = {name: file.segments for name, file in files.items()}
         self.names = list(kept)
         self.spacings = [file.spacing for file in kept.values() if file.spacing] or None
         self.axes = "RAS" if kept and all(file.anatomical for file in kept.values()) else None
@@ -179,13 +182,34 @@ class MaskFolder:
         return len(self.names)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (select_labels(labels, self.labels) for labels, *_ in self.label_maps())
+        maps = self.label_maps(as_one=self._all_labels)
+        return (select_labels(labels, self.labels) for labels, *_ in maps)
 
-    def label_maps(self) -> Iterator[LabelMap]:
-        """The kept files with all their labels, spacings and names, for a fit with `structures`."""
+    def label_maps(self, *, as_one: bool = False) -> Iterator[LabelMap]:
+        """The kept files with all their labels, spacings and names, for a fit with `structures`.
+
+        Slicer files that number a segment differently are refused, unless all their labels are
+        to count `as_one` organ.
+        """
+        if not as_one:
+            _require_one_numbering(self._segments, self.labels)
         for name in self.names:
             case = self._cases.read(name)
             yield LabelMap(case.file.beside_other_segments(case.labels), case.spacing, name)
+
+
+def _require_one_numbering(files: dict[str, dict[str, int]], labels: tuple[int, ...]) -> None:
+    usual: dict[str, int] = {}
+    for name, segments in files.items():
+        for segment in renumbered(segments, usual):
+            if segments[segment] in labels or usual[segment] in labels:
+                first = next(other for other in files if segment in files[other])
+                raise ValueError(
+                    f"{first} and {name} give the segment {segment!r} the labels {usual[segment]} "
+                    f"and {segments[segment]}, so two organs would mix. Choose one segment by its "
+                    "name, or number the segments alike in all files."
+                )
+        usual = segments | usual
 
 
 class _Survey(NamedTuple):
@@ -196,13 +220,15 @@ class _Survey(NamedTuple):
     anatomical: bool
     labels: tuple[int, ...]
     flaw: str | None
+    segments: dict[str, int]
 
 
 def _survey(case: Case, labels: Sequence[int] | None, keep_cut: bool) -> _Survey:
     found, dims = labels_in(case.labels), case.labels.ndim
     chosen = tuple(label for label in found if labels is None or label in labels)
     flaw = EMPTY if not chosen else CUT if not keep_cut and _is_cut(case, chosen) else None
-    return _Survey(dims, case.spacing, case.file.oriented and dims == 3, found, flaw)
+    anatomical = case.file.oriented and dims == 3
+    return _Survey(dims, case.spacing, anatomical, found, flaw, case.file.segment_labels)
 
 
 def _odd_ones(files: dict[str, _Survey]) -> dict[str, str]:

@@ -1,10 +1,18 @@
 """3D Slicer's segmentations: named segments, spread over layers so that they may overlap."""
 
+import re
+from collections.abc import Mapping
+from colorsys import hsv_to_rgb
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from shapeloss.io.labels import fitting_type, labels_in
 from shapeloss.io.stored import Stored
+
+_SLICER_FIELD = re.compile(r"Segment(ation|\d+)_")
+_HUE_STEP = 0.618  # the golden ratio keeps the colours of near labels apart
 
 
 class Segment(NamedTuple):
@@ -66,6 +74,34 @@ def spread_segments(stored: Stored, segments: list[Segment], labels: np.ndarray)
         layer = layers[segment.layer]
         layer[changed & (labels == segment.label) & (layer == 0)] = segment.value
     return layers
+
+
+def add_segments(stored: Stored, labels: np.ndarray) -> Stored:
+    """A Slicer file, emptied, with a segment for each label that lacks one: it would not show."""
+    if stored.with_fields is None or not any(map(_SLICER_FIELD.match, stored.fields)):
+        return stored
+    segments = list_segments(stored)
+    lacking = sorted(set(labels_in(labels)) - {segment.label for segment in segments})
+    if not lacking:
+        return stored
+    # With its label as its value, each segment reads back under the same number.
+    entries: list[dict[str, object]] = [{"Layer": s.layer, "LabelValue": s.label} for s in segments]
+    for label in lacking:
+        name = f"Label_{label}"
+        while name in stored.fields.values():
+            name += "_"
+        colour = " ".join(f"{part:.2f}" for part in hsv_to_rgb(label * _HUE_STEP % 1, 0.6, 0.9))
+        named = {"ID": name, "Name": name, "Color": colour}
+        entries.append({**named, "Layer": 0, "LabelValue": label, "Extent": "0 -1 0 -1 0 -1"})
+    fields = {f"Segment{n}_{k}": str(v) for n, each in enumerate(entries) for k, v in each.items()}
+    highest = max([*lacking, *(segment.label for segment in segments)])
+    kind = fitting_type(np.array([highest]), stored.layers.dtype)
+    return replace(stored.with_fields(fields), layers=np.zeros(stored.layers.shape, kind))
+
+
+def renumbered(ours: Mapping[str, int], theirs: Mapping[str, int]) -> list[str]:
+    """The segments to which two files give different labels. Slicer counts as they are drawn."""
+    return [name for name, label in ours.items() if theirs.get(name, label) != label]
 
 
 def _names(segments: list[Segment]) -> str:

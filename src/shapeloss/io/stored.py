@@ -33,6 +33,7 @@ class Stored:
         palette: `(N, 3)`: the colour that each value stands for.
         fields: The header's named texts.
         pad: Gives this file with some empty voxels more on both ends of each axis, if it can.
+        with_fields: Gives this file with some named texts added or changed, if it can.
     """
 
     layers: np.ndarray
@@ -44,6 +45,7 @@ class Stored:
     palette: np.ndarray | None = None
     fields: Mapping[str, str] = field(default_factory=dict)
     pad: Callable[[Sequence[int]], "Stored"] | None = None
+    with_fields: Callable[[Mapping[str, str]], "Stored"] | None = None
 
 
 def check_size(shape: Sequence[int]) -> None:

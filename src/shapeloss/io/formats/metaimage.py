@@ -37,16 +37,18 @@ def read(path: Path) -> Stored:
     dims = min(len(size), 3)
     layers = sitk.GetArrayFromImage(image).reshape(*size[dims - 1 :: -1], -1).T
     matrix = np.reshape(image.GetDirection(), (len(size),) * 2)[:dims, :dims]
+    compressed = re.search(rb"CompressedData *= *True", header) is not None
+    spaced = re.search(rb"Element(Spacing|Size)", header) is not None
     return Stored(
         layers,
-        partial(_save, image, re.search(rb"CompressedData *= *True", header) is not None),
-        image.GetSpacing()[:dims] if re.search(rb"Element(Spacing|Size)", header) else None,
+        partial(_save, image, compressed, spaced),
+        image.GetSpacing()[:dims] if spaced else None,
         split_steps(LPS[:, :dims] @ matrix)[1],
         LPS[:, :dims] @ image.GetOrigin()[:dims],
     )
 
 
-def _save(like: Any, compressed: bool, path: Path, layers: np.ndarray) -> None:
+def _save(like: Any, compressed: bool, spaced: bool, path: Path, layers: np.ndarray) -> None:
     channels = [len(layers)] * (len(layers) > 1)
     voxels = layers.T.reshape(*like.GetSize()[::-1], *channels)
     image: Any = sitk.GetImageFromArray(voxels, isVector=bool(channels))
@@ -55,6 +57,8 @@ def _save(like: Any, compressed: bool, path: Path, layers: np.ndarray) -> None:
         if not key.startswith("ITK_"):  # those are the reader's notes
             image.SetMetaData(key, like.GetMetaData(key))
     sitk.WriteImage(image, _for_itk(path), compressed)
+    if not spaced:  # ITK has made one up
+        path.write_bytes(re.sub(rb"ElementSpacing = .*\n", b"", path.read_bytes(), count=1))
 
 
 def create(path: Path, labels: np.ndarray, spacing: tuple[float, ...] | None) -> None:

@@ -10,10 +10,12 @@ import numpy as np
 from nibabel.openers import ImageOpener
 from numpy.lib import recfunctions
 
+from shapeloss.io.labels import fitting_type
 from shapeloss.io.orientation import new_grid, split_steps
 from shapeloss.io.stored import Stored, check_size
 
 _UNITS = {1: 1e3, 3: 1e-3}  # NIfTI's codes for metres and microns
+_VALUE_RANGE = {"cal_min", "cal_max", "glmin", "glmax"}  # 0 leaves them to the viewer
 
 
 def read(path: Path) -> Stored:
@@ -33,8 +35,18 @@ def read(path: Path) -> Stored:
     zooms = np.array(image.header.get_zooms()[:dims], float)
     lengths = zooms if np.allclose(zooms, lengths, rtol=0.005, atol=0) else lengths
     unit = _UNITS.get(int(image.header.get("xyzt_units", 0)) & 7, 1.0)
-    save = partial(_save, image)
-    return Stored(layers, save, (unit * lengths).tolist(), directions, unit * image.affine[:3, 3])
+    save, spacing = partial(_save, image, _read_gap(image)), (unit * lengths).tolist()
+    if image.header.get("qform_code") == 0 and image.header.get("sform_code") == 0:
+        return Stored(layers, save, spacing)  # its affine is only nibabel's guess
+    return Stored(layers, save, spacing, directions, unit * image.affine[:3, 3])
+
+
+def _read_gap(image: Any) -> bytes:
+    """All between a NIfTI's header and its voxels: extensions, or an atlas's label names."""
+    if not getattr(image.header, "is_single", False):
+        return b""
+    with ImageOpener(image.get_filename()) as file:
+        return file.read(image.dataobj.offset)[len(image.header.binaryblock) :]
 
 
 def _read_voxels(image: Any) -> np.ndarray:
@@ -46,16 +58,25 @@ def _read_voxels(image: Any) -> np.ndarray:
     return voxels
 
 
-def _save(like: Any, path: Path, layers: np.ndarray) -> None:
+def _save(like: Any, gap: bytes, path: Path, layers: np.ndarray) -> None:
     voxels, stored_type = np.moveaxis(layers, 0, -1), like.get_data_dtype()
     if stored_type.names:
         voxels = recfunctions.unstructured_to_structured(voxels, stored_type)
     else:  # a file of scaled integers reads as floats, but labels go back unscaled
-        same_type = voxels.astype(stored_type)
-        voxels = same_type if np.array_equal(same_type, voxels) else voxels.astype(np.int32)
+        voxels = voxels.astype(fitting_type(voxels, stored_type))
     image = type(like)(voxels.reshape(like.shape, order="F"), like.affine, like.header)
     image.set_data_dtype(voxels.dtype)
-    nib.save(image, path)
+    for field in _VALUE_RANGE.intersection(image.header.keys()):
+        image.header[field] = 0
+    if not gap:
+        nib.save(image, path)
+        return
+    start = len(image.header.binaryblock)
+    image.header.extensions.clear()
+    image.header.set_data_offset(start + len(gap))
+    content = image.to_bytes()
+    with ImageOpener(str(path), "wb") as file:
+        file.write(content[:start] + gap + content[start + len(gap) :])
 
 
 def create(path: Path, labels: np.ndarray, spacing: tuple[float, ...] | None) -> None:

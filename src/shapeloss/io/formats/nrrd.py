@@ -3,7 +3,7 @@
 import gzip
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ _TO_RAS = {
     **dict.fromkeys(["left-anterior-superior", "las"], np.diag([-1.0, 1.0, 1.0])),
 }
 _OFFSET = "Segmentation_ReferenceImageExtentOffset"
-_STORAGE_FIELDS = re.compile(r"(type|endian|encoding|data ?file|line ?skip|byte ?skip): ")
+_OF_THE_OLD_VOXELS = re.compile(
+    r"(type|endian|encoding|data ?file|(line|byte) ?skip|(old ?)?(min|max)): "
+)
 
 
 def read(path: Path) -> Stored:
@@ -42,8 +44,9 @@ def read(path: Path) -> Stored:
 
 
 def _describe(lines: list[str], header: dict[str, Any], voxels: np.ndarray) -> Stored:
-    listed = [axis for axis in range(voxels.ndim) if not _is_spatial(header, axis)]
-    spatial = [axis for axis in range(voxels.ndim) if axis not in listed]
+    # Older Slicers stacked their segments along a fourth axis of space.
+    spatial = [axis for axis in range(voxels.ndim) if _is_spatial(header, axis)][:3]
+    listed = [axis for axis in range(voxels.ndim) if axis not in spatial]
     if len(spatial) not in (2, 3) or len(listed) > 1:
         raise ValueError(f"it has the shape {voxels.shape}, not that of one 2D or 3D image.")
     layers = np.moveaxis(voxels, listed[0], 0) if listed else voxels[None]
@@ -51,7 +54,22 @@ def _describe(lines: list[str], header: dict[str, Any], voxels: np.ndarray) -> S
     save = partial(_save, lines, header["encoding"] != "raw", listed)
     placed = "space origin" in header and "space directions" in header
     pad = partial(_pad, lines, header, voxels, spatial) if placed else None
-    return Stored(layers, save, *_geometry(header, spatial), fields=fields, pad=pad)
+    with_fields = partial(_amend, lines, voxels, separator=":=")
+    geometry = _geometry(header, spatial)
+    return Stored(layers, save, *geometry, fields=fields, pad=pad, with_fields=with_fields)
+
+
+def _amend(
+    lines: list[str], voxels: np.ndarray, changes: Mapping[str, str], separator: str = ""
+) -> Stored:
+    """The file in which the lines that start with these keys have these values."""
+    added = {key + separator: value for key, value in changes.items()}
+    edited = [
+        next((key + added.pop(key) for key in list(added) if line.startswith(key)), line)
+        for line in lines
+    ]
+    edited += [key + value for key, value in added.items()]
+    return _describe(edited, nrrd.read_header(edited), voxels)
 
 
 def _pad(
@@ -75,10 +93,7 @@ def _pad(
     if _OFFSET in header:
         offset = nrrd.parse_number_list(header[_OFFSET], int) - margins
         changes[f"{_OFFSET}:="] = nrrd.format_number_list(offset)
-    lines = [
-        next((k + v for k, v in changes.items() if line.startswith(k)), line) for line in lines
-    ]
-    return _describe(lines, nrrd.read_header(lines), np.pad(voxels, np.c_[widths, widths]))
+    return _amend(lines, np.pad(voxels, np.c_[widths, widths]), changes)
 
 
 def _is_spatial(header: dict[str, Any], axis: int) -> bool:
@@ -128,7 +143,7 @@ def _save(
     # Slicer shows a segment only within its extent, which the new voxels may exceed.
     extent = " ".join(f"0 {size - 1}" for size in layers.shape[1:])
     lines = [re.sub(r"^(Segment\d+_Extent:=).*", rf"\g<1>{extent}", line) for line in lines]
-    lines = [line for line in lines if not _STORAGE_FIELDS.match(line)]
+    lines = [line for line in lines if not _OF_THE_OLD_VOXELS.match(line)]
     name = {"float32": "float", "float64": "double"}.get(voxels.dtype.name, voxels.dtype.name)
     lines += [f"type: {name}", "endian: little", f"encoding: {'gzip' if compressed else 'raw'}"]
     content = voxels.astype(voxels.dtype.newbyteorder("<")).tobytes("F")

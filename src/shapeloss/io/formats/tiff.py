@@ -1,5 +1,6 @@
 """TIFF, with ImageJ's and OME's calibrations, through tifffile."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,11 @@ from shapeloss.io.stored import Stored, check_size, damaged, millimetres
 # axis with more channels than a microscope usually has is such a stack.
 _MOST_CHANNELS = 4
 _LOSSLESS = ("NONE", "LZW", "PACKBITS", "ZSTD")
+_IMAGEJ_TAGS = ("Info", "Labels", "LUTs")
+# A UUID says in which file the voxels are, so a reader would fetch the old ones.
+_OME_OF_THE_OLD_FILE = re.compile(
+    r'\s(SignificantBits|UUID)="[^"]*"|<([\w:]*UUID)\b[^>]*>[^<]*</\2>'
+)
 
 
 def read(path: Path) -> Stored:
@@ -108,11 +114,29 @@ def _settings(file: Any) -> dict[str, Any]:
         return settings | {
             "metadata": {k: v for k, v in file.shaped_metadata[0].items() if k != "shape"}
         }
-    return settings | {"metadata": None, "description": page.description.encode() or None}
+    if file.is_imagej:
+        kept = {key: value for key, value in file.imagej_metadata.items() if key in _IMAGEJ_TAGS}
+        settings["extratags"] = tifffile.imagej_metadata_tag(kept, file.byteorder)
+    return settings | {"metadata": None, "description": page.description}
+
+
+def _describe(description: str, kind: np.dtype) -> bytes | None:
+    """An older file's description, made true of a new file with other voxels."""
+    if description.startswith("ImageJ="):  # its display range
+        description = re.sub(r"(?m)^(min|max)=.*\n?", "", description)
+    elif description.rstrip().endswith("OME>"):
+        name = {"bool": "bit", "float32": "float", "float64": "double"}.get(kind.name, kind.name)
+        description = re.sub(
+            r'(\s(?:Pixel)?Type=)"(u?int\d+|bit|float|double)"', rf'\1"{name}"', description
+        )
+        description = _OME_OF_THE_OLD_FILE.sub("", description)
+    return description.encode() or None
 
 
 def _save(colours: int | None, settings: dict[str, Any], path: Path, layers: np.ndarray) -> None:
     voxels = layers[0] if colours is None else np.moveaxis(layers, 0, colours)
+    if "description" in settings:
+        settings = settings | {"description": _describe(settings["description"], voxels.dtype)}
     tifffile.imwrite(path, voxels[0] if len(voxels) == 1 else voxels, **settings)
 
 
