@@ -206,6 +206,8 @@ def test_functions_and_modules_share_their_defaults(device):
     case = random_case(device)
     assert amplified_cross_entropy(*case) == AmplifiedCrossEntropyLoss()(*case)
     assert amplified_mse(*case) == AmplifiedMSELoss()(*case)
+    weight_map = 9 * torch.rand(16)
+    assert amplified_mse(*case, weight_map=weight_map) == AmplifiedMSELoss(weight_map)(*case)
 
 
 @each_function

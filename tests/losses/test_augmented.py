@@ -120,3 +120,10 @@ def test_a_second_softmax_and_options_without_an_effect_are_refused():
             AugmentedTargetLoss([(1, loss, None)], activation="softmax")
     with pytest.raises(ValueError, match="needs an activation"):
         AugmentedTargetLoss(TERMS, ignore_index=255)
+
+
+def test_without_an_activation_it_regresses_anything_at_every_depth(pair):
+    criterion, target = AugmentedTargetLoss(TERMS), 9 * pair[1] - 5
+    expected = criterion(pair[0], target) + criterion(pair[0][..., ::2], target[..., 1::2])
+    deep = sl.DeepSupervision(criterion, [1, 1])
+    torch.testing.assert_close(deep([pair[0], pair[0][..., ::2]], target), expected)

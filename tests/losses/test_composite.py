@@ -329,3 +329,32 @@ def test_repr_shows_the_options_that_were_set(model_2d):
     text = repr(sl.ShapeLoss.paper({2: model_2d}, ramp_steps=7))
     for part in ("2: 2D, 6 modes", "ramp_steps=7", "calibration='learnable'", "'pose': 0.02"):
         assert part in text
+
+
+def test_terms_whose_models_differ_in_spacing_need_one(model_2d, batch):
+    other = fit_kidneys(2, 5, pose="moments", modes=2, cells=500, spacing=(3, 3))
+    criterion = sl.CompositeLoss(
+        {"a": sl.MomentPoseLoss(model_2d), "b": sl.SurfaceCrossEntropyLoss(other)}
+    )
+    with pytest.raises(ValueError, match="different spacings"):
+        criterion(*batch)
+    assert criterion(*batch, spacing=SPACING[2]) > 0
+
+
+@pytest.mark.parametrize("kind", [sl.AmplifiedMSELoss, sl.DiceCrossEntropyLoss, sl.BoundaryLoss])
+def test_a_batch_without_labels_leaves_the_calibration_alone(batch, kind):
+    criterion = sl.CompositeLoss({"a": kind()}, calibration="running")
+    criterion(*batch)
+    before = criterion.term_weights
+    assert criterion(batch[0], torch.full_like(batch[1], -100)) == 0
+    assert criterion.term_weights == before
+
+
+def test_a_term_on_some_of_the_regions_masks_by_those(device):
+    target = torch.ones(1, 3, 1, 4, device=device)
+    target[0, 0, 0, 0] = target[0, 2, 0, 1:3] = -100
+    batch, two = sl.Batch(torch.zeros_like(target), target, sigmoid=True), ((1,), (2,))
+    values = torch.arange(8.0, device=device).view(1, 2, 1, 4)
+    assert batch.mean(values, two) == 28 / 7
+    assert batch.mean(values) == (3 + 7) / 2
+    assert batch.mask(values[:, :1]).flatten().tolist() == [0, 0, 0, 3]

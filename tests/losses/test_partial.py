@@ -254,3 +254,7 @@ def test_one_hot_padding_of_zeros_teaches_nothing(model_2d, channels, device):
     sl.PartialLabelLoss({1: model_2d}, ramp_steps=0)(logits, target).backward()
     assert not logits.grad[..., :4].any()
     assert logits.grad[..., 4:].all()
+    criterion = sl.PartialLabelLoss({1: model_2d}, ramp_steps=0)
+    torch.testing.assert_close(
+        criterion(logits, target), criterion(logits[..., 4:], target[..., 4:])
+    )

@@ -267,6 +267,8 @@ def test_bad_models_are_named(model_2d, model_3d, aligned_model):
         sl.ShapeLoss(aligned_model, weights={"pose": 1})
     with pytest.raises(ValueError, match="needs a shape model"):
         sl.ShapeLoss(weights={"modes": 1})
+    with pytest.raises(ValueError, match="no group reads a second head"):
+        sl.ShapeLoss(require_head=True)
 
 
 def test_outputs_that_do_not_suit_the_model_are_named(model_2d, model_3d, case):
@@ -278,7 +280,6 @@ def test_outputs_that_do_not_suit_the_model_are_named(model_2d, model_3d, case):
         (sl.ShapeLoss(model_2d, weights={"sdm": 1}), sdm, "WithDistanceHead"),
         (sl.ShapeLoss(model_2d, weights={"voxels": 1, "sdm": 1}), sdm, "WithDistanceHead"),
         (sl.ShapeLoss(model_2d, weights={"pose": 1, "band": 1}), sdm, "WithDistanceHead"),
-        (sl.ShapeLoss(), sl.TwoHeadedOutput(sdm, sdm), "no group .* would train it"),
         (sl.ShapeLoss(model_2d, base=lambda logits, _: logits), sdm, "scalar"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -151,8 +151,13 @@ def test_bad_arguments_are_named(model_2d, device):
 
 def test_a_mask_or_a_map_that_is_positive_inside_is_refused(model, dims):
     sdm, target = pair(dims, "cpu")
-    with pytest.raises(ValueError, match=r"signed_distance.*as integers"):
-        sl.ShapeFeatureLoss(model)(sdm, (target < 0).float())
+    mask = (target < 0).float()
+    for labels in (mask, 0.9 * mask + 0.05, mask.masked_fill(target > 20, -100)):
+        with pytest.raises(ValueError, match=r"signed_distance.*as integers"):
+            sl.ShapeFeatureLoss(model)(sdm, labels)
+        assert sl.ShapeFeatureLoss(model, sigmoid=True)(-sdm.roll(2, 2), labels) > 0.1
+    with pytest.raises(ValueError, match="negative inside"):
+        sl.ShapeFeatureLoss({1: model, 2: model})(*[torch.cat([target, -target], 1)] * 2)
     with pytest.raises(ValueError, match="negative inside"):
         sl.ShapeFeatureLoss(model)(-sdm, -target)
 

@@ -168,3 +168,27 @@ def test_the_callers_model_stays_where_and_as_it_is(model_2d):
     maps = torch.empty(1, 1, 66, 56, device="meta")
     assert criterion(sl.TwoHeadedOutput(maps, maps), maps > 0).is_meta
     torch.testing.assert_close(model.state_dict(), model_2d.state_dict(), rtol=0, atol=0)
+
+
+def test_one_model_that_never_acts_is_named(model_2d, monkeypatch):
+    monkeypatch.setattr("shapeloss.losses._term._MOMENTUM", 1.0)
+    labels = torch.cat([kidney_masks(2, [100]), 2 * kidney_masks(2, [101])[:, :, :33]], 2)
+    criterion = sl.ShapeLoss({1: model_2d, 2: model_2d})
+    criterion(torch.zeros(1, 3, *labels.shape[2:]), labels)
+    with pytest.warns(UserWarning, match="no sample of label 2\\."):
+        criterion.check()
+
+
+@pytest.mark.parametrize("kind", [sl.AmplifiedMSELoss, sl.SurfaceCrossEntropyLoss])
+def test_equal_losses_share_a_compiled_graph(model_2d, kind):
+    from torch._dynamo.testing import CompileCounter
+
+    torch.compiler.reset()
+    counter, labels = CompileCounter(), kidney_masks(2, [100])
+    spacing = tuple(np.float32(SPACING[2]))  # as nibabel gives it
+    for _ in range(3):
+        criterion = kind(*[model_2d] * (kind is sl.SurfaceCrossEntropyLoss))
+        compiled = torch.compile(criterion, fullgraph=True, backend=counter)
+        values = [loss(labels.float(), labels, spacing=spacing) for loss in (compiled, criterion)]
+        torch.testing.assert_close(*values)
+    assert counter.frame_count == 1

@@ -61,7 +61,8 @@ _MESSAGES = {
     ),
     Problem.MASK_AS_SDM: (
         "A distance map looks like a mask, not like distances, which are negative inside. "
-        "Pass signed_distance(mask, spacing=...). Beside logits, pass labels as integers."
+        "Pass signed_distance(mask, spacing=...). Beside logits, pass labels as integers, or "
+        "build the loss with sigmoid=True."
     ),
     Problem.SPACING: "spacing must be positive and finite, but holds {value:g}.",
     Problem.UNITS: (

@@ -32,6 +32,11 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, (int, float)) or getattr(value, "ndim", None) == 0
 
 
+def _holds_array_scalars(spacing: Any) -> bool:
+    """As from nibabel's `get_zooms`. To the compiler they are tensors, and no numbers."""
+    return isinstance(spacing, Sequence) and any([getattr(s, "ndim", 1) == 0 for s in spacing])
+
+
 def read_spacing(spacing: Spacing | None, like: Tensor, record: Tensor | None = None) -> Tensor:
     """Return `(B, D)` floats on the device of `like`, a `(B, C, *S)` tensor, without a stall.
 
@@ -41,6 +46,8 @@ def read_spacing(spacing: Spacing | None, like: Tensor, record: Tensor | None = 
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if isinstance(spacing, np.ndarray):
         spacing = torch.as_tensor(spacing.copy())
+    elif torch.compiler.is_compiling() and _holds_array_scalars(spacing):
+        spacing = torch.stack([torch.as_tensor(step) for step in spacing])  # type: ignore[union-attr]
     if isinstance(spacing, Tensor):
         steps = strip_metadata(spacing).detach()
         steps = steps.to(like.device, dtype, non_blocking=like.device.type == "cuda")

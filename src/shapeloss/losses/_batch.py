@@ -242,15 +242,22 @@ class Batch:
         return self.sdm
 
     def mask(self, values: Tensor, structures: Structures | None = None) -> Tensor:
-        """`values` `(B, K, *S)` of the `structures` or the classes, with 0 where ignored."""
-        known = self.known(structures or self.classes)
+        """`values` `(B, K, *S)`, with 0 where ignored.
+
+        Regions may be ignored one by one. Values of neither the classes nor the `structures` count
+        only where all regions are labelled.
+        """
+        known = self._known_for(values, structures)
         return values if known is None else values * known
 
-    def mean(self, values: Tensor) -> Tensor:
-        """The mean `(B, 1)` over the classes and the voxels that are not ignored."""
-        totals = self.mask(values).flatten(2).sum(2).mean(1, keepdim=True)
-        voxels = self.voxels.mean(1, keepdim=True)
-        return totals / torch.where(voxels > 0, voxels, 1.0)
+    def mean(self, values: Tensor, structures: Structures | None = None) -> Tensor:
+        """The mean `(B, 1)` of all that `mask` leaves."""
+        known = self._known_for(values, structures)
+        if known is None:
+            return values.flatten(1).mean(1, keepdim=True)
+        voxels = self.voxels if known is self.valid else known.flatten(2).sum(2)
+        counts = voxels.sum(1, keepdim=True) * (values.shape[1] // known.shape[1])
+        return (values * known).flatten(1).sum(1, keepdim=True) / counts.clamp(min=1)
 
     def share(self, key: Hashable, compute: Callable[[], Shared]) -> Shared:
         """What `compute` returns, computed for the first term that asks under this `key`."""
@@ -278,6 +285,11 @@ class Batch:
             return steps
         zoom = [fine / size for fine, size in zip(self.finest, self.raw.shape[2:], strict=True)]
         return steps * read_spacing(zoom, self.raw)
+
+    def _known_for(self, values: Tensor, structures: Structures | None) -> Tensor | None:
+        by_class = values.shape[1] == len(self.classes)
+        everything = (tuple(range(1, len(self.classes) + 1)),)
+        return self.known(structures or (self.classes if by_class else everything))
 
     def _slots(self, channels: tuple[int, ...]) -> Tensor:
         slots = [channels.index(n) if n in channels else -1 for n in range(self.raw.shape[1])]

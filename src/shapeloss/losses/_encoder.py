@@ -18,10 +18,10 @@ from shapeloss.geometry.pose import Pose, pose_difference
 from shapeloss.geometry.sampling import per_sample
 from shapeloss.losses._batch import Batch
 from shapeloss.losses._organs import Organs
-from shapeloss.losses._stack import ModelStack, stack_padded
 from shapeloss.losses._views import Views, as_images, find_views, take
 from shapeloss.shape_model.limits import NEGLIGIBLE_SHARE
 from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.stack import ModelStack, stack_padded
 from shapeloss.shape_model.structures import Structures
 
 Align: TypeAlias = Literal["own", "target"]
@@ -105,7 +105,7 @@ class Encoder(Module):
     ) -> tuple[Tensor, Tensor]:
         """Each organ's pose parameters and then modes `(B, I, M, n)`, and whether it is whole."""
         targets = self.targets(batch, structures, target_sdm)
-        key = ("differences", self.organs.key)
+        key = ("differences", self._rows)  # a tensor of its own stands for this encoder
         return batch.share(key, lambda: self._differences(batch, targets)), targets.whole
 
     def targets(
@@ -113,7 +113,7 @@ class Encoder(Module):
     ) -> Targets:
         """Find and judge the target's organs. `sdm` holds their maps, if the caller has those."""
         counting = self.training and torch.is_grad_enabled() and not batch.coarse
-        key = ("targets", self.organs.key)
+        key = ("targets", self._rows)
         return batch.share(key, lambda: self._targets(batch, structures, sdm, counting))
 
     def coverage(self, reset: bool) -> dict[str, float]:

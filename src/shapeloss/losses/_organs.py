@@ -1,7 +1,6 @@
 """The `model` argument that the shape losses share, and which classes each model describes."""
 
 import copy
-import uuid
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -26,7 +25,6 @@ class Organs:
         models: Private copies. They are no submodules, so one must `follow` the input before use.
         sizes: The number of structures of each.
         prefixes: What the names of each model's values start with, such as `"1+2/"`.
-        key: Under which terms share their work on these models.
     """
 
     def __init__(self, model: Models) -> None:
@@ -42,7 +40,7 @@ class Organs:
             raise ValueError("model must hold at least one ShapeModel, and not mix 2D with 3D.")
         if len(set(self.prefixes)) != len(self.prefixes):
             raise ValueError(f"model names one set of labels twice: {[key for key, _ in keyed]}.")
-        self.dims, self.key = self.models[0].frame.dims, uuid.uuid4().hex
+        self.dims = self.models[0].frame.dims
         self.reach = max(one.reach for one in self.models)
 
     def __repr__(self) -> str:
@@ -79,12 +77,7 @@ class Organs:
 
     def spacing(self) -> Spacing:
         """The spacing that all the fitted masks had."""
-        first: Any = spacing_or_default(self.models[0], None)
-        for model in self.models[1:]:
-            other: Any = spacing_or_default(model, None)
-            if max([abs(first[axis] / other[axis] - 1) for axis in range(self.dims)]) > 1e-4:
-                raise ValueError("The models were fitted at different spacings, so pass spacing=.")
-        return first
+        return common_spacing([spacing_or_default(model, None) for model in self.models])
 
     def require_units(self, batch: Batch) -> None:
         """Refuse a spacing at which the image could not show an organ at all."""
@@ -93,7 +86,7 @@ class Organs:
             usable = in_right_units(self.models, batch.spacing, batch.raw.shape[2:])
             batch.require(usable, Problem.UNITS, batch.spacing.amin(1), self.models[0].frame.radius)
 
-        batch.share(("units", self.key), require)
+        batch.share(("units", *[model.frame.radius for model in self.models]), require)
 
     def _structures(self, index: int, batch: Batch) -> Structures:
         count, structures = len(batch.classes), self._named[index]
@@ -107,6 +100,15 @@ class Organs:
                 f"{unite(structures)}. Pass {{label: model}}, numbered by the network's classes."
             )
         return structures
+
+
+def common_spacing(spacings: list[Any]) -> Spacing:
+    """The one spacing of several fits."""
+    first = spacings[0]
+    for other in spacings[1:]:
+        if max([abs(first[axis] / other[axis] - 1) for axis in range(len(first))]) > 1e-4:
+            raise ValueError("The models were fitted at different spacings, so pass spacing=.")
+    return first
 
 
 def unite(structures: Structures) -> tuple[int, ...]:

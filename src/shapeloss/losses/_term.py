@@ -3,7 +3,8 @@
 import math
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -17,6 +18,7 @@ from shapeloss.losses._batch import Batch, Request, TwoHeadedOutput
 from shapeloss.losses._checkpoints import ModelSignature
 from shapeloss.losses._organs import Models, Organs
 
+Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 Norm: TypeAlias = Literal["l1", "l2"]
 
 # Without a model. In millimetres, this is about where the model of a kidney truncates.
@@ -77,7 +79,7 @@ class SegmentationLoss(Module):
     spatial_dims: int | None = None
     takes_weight_map = False
     advice = "Check the labels."
-    _activity: Tensor
+    _activity: Tensor  # one number, or one for each name
 
     def __init__(
         self, *, spacing: Spacing | None = None, ignore_index: int = -100, sigmoid: bool = False
@@ -128,8 +130,8 @@ class SegmentationLoss(Module):
             rows = values.expand(max(len(batch.raw), 1), len(self.names))
             means, counts = average(rows, used.expand_as(rows))
             if self.learning and not batch.coarse:
-                share = counts.amax().to(self._activity.dtype) / len(rows)
-                self._activity.lerp_(share, _MOMENTUM)
+                samples = counts if self._activity.ndim else counts.amax()
+                self._activity.lerp_((samples / len(rows)).to(self._activity.dtype), _MOMENTUM)
         total = self._total(means) if values.ndim or used is not None else values
         if batch is not self._outer:
             total, means = batch.checked(total), batch.checked(means)
@@ -288,12 +290,19 @@ class SegmentationLoss(Module):
         return self.combine(means)
 
     def _warn_if_idle(self) -> None:
-        terms = [term for term in self.modules() if isinstance(term, SegmentationLoss)]
-        idle = [term for term in terms if not term._warned and term._activity < _SELDOM]
-        for term in idle:
-            term._warned = True
-        if idle:
-            notes = [f"{type(t).__name__} has used almost no sample. {t.advice}" for t in idle]
+        notes = []
+        for term in self.modules():
+            if not isinstance(term, SegmentationLoss) or term._warned:
+                continue
+            seldom = (term._activity < _SELDOM).expand(len(term.names)).tolist()
+            labels = {name.rpartition("/")[0] for name in compress(term.names, seldom)}
+            if labels:
+                term._warned = True
+                whose = f" of label {', '.join(sorted(labels))}" if any(labels) else ""
+                notes.append(
+                    f"{type(term).__name__} has used almost no sample{whose}. {term.advice}"
+                )
+        if notes:
             warnings.warn(" ".join(dict.fromkeys(notes)), stacklevel=2)
 
 

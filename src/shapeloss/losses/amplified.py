@@ -18,7 +18,7 @@ from shapeloss.losses._classes import (
     read_smoothing,
     weigh_classes,
 )
-from shapeloss.losses._term import SegmentationLoss
+from shapeloss.losses._term import Measured, SegmentationLoss
 from shapeloss.sums import Sums, voxel_values
 from shapeloss.sums.plain import VoxelValues
 
@@ -80,17 +80,25 @@ class _AmplifiedLoss(SegmentationLoss):
 
     def request(self, batch: Batch) -> Request:
         """The errors under each pixel's weight."""
-        weight = batch.share(("amplified", id(self)), lambda: self._pixel_weights(batch))
+        key: tuple[Any, ...] = (
+            self.peak,
+            self.band,
+            self.sigma,
+            self.base_weight,
+            self.amplified_weight,
+        )
+        key += (self.normalize, self._squared, self.weight_map, self.class_weights)
+        weight = batch.share(key, lambda: self._pixel_weights(batch))
         return Request(None if self._squared else self.label_smoothing, weight, self._squared)
 
-    def compute(self, batch: Batch) -> Tensor:
+    def compute(self, batch: Batch) -> Measured:
         """The loss of the whole batch."""
         sums = batch.sums(self.request(batch))
         total = self._errors(sums, batch).sum()
-        if self.reduction == "sum":
-            return total
-        channels = batch.raw.shape[1] if batch.sigmoid else 1
-        return mean_over_voxels(total * channels, sums, self.class_weights, batch)
+        if self.reduction == "mean":
+            channels = batch.raw.shape[1] if batch.sigmoid else 1
+            total = mean_over_voxels(total * channels, sums, self.class_weights, batch)
+        return Measured(total, batch.seen)
 
     def forward(
         self,
@@ -134,7 +142,7 @@ class _AmplifiedLoss(SegmentationLoss):
 
     def _own_map(self, batch: Batch) -> Tensor:
         if self.weight_map is not None:
-            return self.weight_map.to(batch.dtype)
+            return self.weight_map.to(batch.raw.device, batch.dtype)
         return band_weight_map(
             batch.finest[-1] if batch.weight_map is None else _WIDTH,
             peak=self.peak,
@@ -234,27 +242,35 @@ class AmplifiedMSELoss(_AmplifiedLoss):
 def amplified_cross_entropy(
     logits: Tensor, target: Tensor, *, weight_map: Weights | None = None, **options: Any
 ) -> Tensor:
-    """`AmplifiedCrossEntropyLoss` as a function, with the same options. The map is the call's.
+    """`AmplifiedCrossEntropyLoss` as a function, with the same options.
 
     Examples:
         >>> import torch
         >>> amplified_cross_entropy(torch.zeros(1, 2, 4, 16), torch.ones(1, 4, 16))  # ln 2
         tensor(0.6931)
     """
-    return AmplifiedCrossEntropyLoss(**options)(logits, target, weight_map=weight_map)
+    return _call_once(AmplifiedCrossEntropyLoss(**options), logits, target, weight_map)
 
 
 def amplified_mse(
     logits: Tensor, target: Tensor, *, weight_map: Weights | None = None, **options: Any
 ) -> Tensor:
-    """`AmplifiedMSELoss` as a function, with the same options. The map is the call's.
+    """`AmplifiedMSELoss` as a function, with the same options.
 
     Examples:
         >>> import torch
         >>> amplified_mse(torch.zeros(1, 2, 4, 16), torch.ones(1, 4, 16))
         tensor(0.2500)
     """
-    return AmplifiedMSELoss(**options)(logits, target, weight_map=weight_map)
+    return _call_once(AmplifiedMSELoss(**options), logits, target, weight_map)
+
+
+def _call_once(
+    loss: _AmplifiedLoss, logits: Tensor, target: Tensor, weight_map: Weights | None
+) -> Tensor:
+    """A function's map is its own, which it normalises by. Unlike a copy, it keeps its gradient."""
+    loss.weight_map = None if weight_map is None else as_tensor(weight_map)
+    return loss(logits, target, weight_map=loss.weight_map)
 
 
 def _fit_map(weights: Tensor, batch: Batch) -> Tensor:

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off, strip_metadata, to_float32
 from shapeloss.losses._batch import Batch, Request, TwoHeadedOutput
-from shapeloss.losses._term import SegmentationLoss
+from shapeloss.losses._term import Loss, SegmentationLoss
 from shapeloss.sums import voxel_values
 
-Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 Transform: TypeAlias = Callable[[Tensor], Tensor]
 Term: TypeAlias = tuple[float, Loss, Transform | None]
 
@@ -94,6 +93,12 @@ class AugmentedTargetLoss(SegmentationLoss):
         prediction = _read(output, "prediction")
         self.follow(prediction)
         return self._sum(prediction, labels)
+
+    def coarse(self, logits: Tensor, labels: Tensor, *options: Any, **named: Any) -> Tensor:
+        """Without an activation there are no labels to read."""
+        if self.activation is None:
+            return self(logits, labels)
+        return super().coarse(logits, labels, *options, **named)
 
     def _sum(self, prediction: Tensor, target: Tensor) -> Tensor:
         terms: list[Any] = [(term.weight, term.loss, term.transform) for term in self.terms]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -14,10 +14,10 @@ from shapeloss.losses._batch import Batch, Request, merge_requests
 from shapeloss.losses._checkpoints import FORMAT, ModelSignature, Signature
 from shapeloss.losses._encoder import Encoder
 from shapeloss.losses._migrations import migrate_terms
-from shapeloss.losses._term import Measured, SegmentationLoss, advance_ramp
+from shapeloss.losses._organs import common_spacing
+from shapeloss.losses._term import Loss, Measured, SegmentationLoss, advance_ramp
 from shapeloss.losses.uncertainty import UncertaintyWeighting
 
-Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 Calibration: TypeAlias = Literal["running", "learnable"] | None
 
 
@@ -129,10 +129,11 @@ class CompositeLoss(SegmentationLoss):
 
     def default_spacing(self) -> Spacing | None:
         """The constructor's spacing, or else that of the shape models' fit."""
-        spacing = super().default_spacing()
-        for member in self._parts + self._bases:
-            spacing = spacing or member.default_spacing()
-        return spacing
+        if self.spacing is not None or self.organs is not None:
+            return super().default_spacing()
+        spacings = [member.default_spacing() for member in self._parts + self._bases]
+        spacings = [spacing for spacing in spacings if spacing is not None]
+        return common_spacing(spacings) if spacings else None
 
     @property
     def terms(self) -> dict[str, Tensor]:

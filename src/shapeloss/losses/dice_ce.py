@@ -13,7 +13,7 @@ from shapeloss.losses._classes import (
     read_smoothing,
     weigh_classes,
 )
-from shapeloss.losses._term import SegmentationLoss
+from shapeloss.losses._term import Measured, SegmentationLoss
 
 SMOOTH = 1e-5  # as in MONAI and nnU-Net
 
@@ -66,7 +66,7 @@ class DiceCrossEntropyLoss(SegmentationLoss):
         """The plain sums."""
         return Request(self.label_smoothing)
 
-    def compute(self, batch: Batch) -> Tensor:
+    def compute(self, batch: Batch) -> Measured:
         """The loss of the whole batch."""
         sums, weights = batch.sums(self.request(batch)), self.class_weights
         entropy = weigh_classes(sums.entropy, sums.background_entropy, weights, batch).sum()
@@ -79,7 +79,7 @@ class DiceCrossEntropyLoss(SegmentationLoss):
         if weights is not None:
             dice = dice * weights[-dice.shape[1] :].to(dice.dtype)
         dice = dice.sum() / (voxels > 0).sum().clamp(min=1)
-        return dice + mean_over_voxels(entropy, sums, weights, batch)
+        return Measured(dice + mean_over_voxels(entropy, sums, weights, batch), batch.seen)
 
     def pool(self, sums: Tensor) -> Tensor:
         """For `batch_dice`: add the sums `(3, B, C)` over the samples."""

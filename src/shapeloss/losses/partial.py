@@ -84,12 +84,16 @@ class PartialLabelLoss(SegmentationLoss):
         """The loss of the whole batch."""
         values = voxel_values(batch.inputs(Request()))
         entropy = weigh_classes(values.entropy, values.background_entropy, None, batch)
-        entropy = entropy if batch.sigmoid else entropy.sum(1, keepdim=True)
+        summed, counts = entropy.flatten(1).sum(1), batch.voxels.mean(1)
+        if batch.sigmoid:
+            summed = summed / entropy.shape[1]
+        else:  # a one-hot target's zeros are padding
+            counts = values.truth.flatten(1).sum(1)
         # Each sample is averaged first, so that a dense one does not drown the others.
-        labelled = batch.mean(entropy).mean()
+        labelled = (summed / counts.clamp(min=1)).mean()
         if batch.coarse:
             return labelled
-        summed, costs = entropy.flatten(2).sum(2).mean(1), []
+        costs = []
         organs = zip(self.teachers, self.organs.models, self.organs.by_model(batch), strict=True)
         every_odds = batch.log_odds(self.organs.structures(batch)).split(self.organs.sizes, 1)
         for (teacher, model, structures), odds in zip(organs, every_odds, strict=True):
@@ -97,7 +101,7 @@ class PartialLabelLoss(SegmentationLoss):
             known = torch.ones_like(odds[:, :1], dtype=torch.bool) if known is None else known
             evidence = known.all(1, keepdim=True)
             if batch.target.values.is_floating_point() and not batch.sigmoid:
-                evidence = evidence & values.truth.any(1, keepdim=True)  # zeros are padding
+                evidence = evidence & values.truth.any(1, keepdim=True)
             truth = batch.truth(structures)
             lesson = teacher(odds, truth, evidence, batch.spacing, self.learning)
             masks, holds = snapshot(lesson.masks), snapshot(lesson.holds)

@@ -16,8 +16,8 @@ from shapeloss.losses._checkpoints import ModelSignature
 from shapeloss.losses._encoder import Align, Encoder
 from shapeloss.losses._migrations import migrate_format_1
 from shapeloss.losses._organs import Models, Organs
-from shapeloss.losses._term import Norm, SegmentationLoss
-from shapeloss.losses.composite import Calibration, CompositeLoss, Loss, check_weights
+from shapeloss.losses._term import Loss, Norm, SegmentationLoss
+from shapeloss.losses.composite import Calibration, CompositeLoss, check_weights
 from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
 from shapeloss.losses.moment_pose import MomentPoseLoss
 from shapeloss.losses.sdm_regression import SDMRegressionLoss
@@ -100,6 +100,8 @@ class ShapeLoss(CompositeLoss):
     ) -> None:
         encoder = None if model is None else Encoder(Organs(model), align)
         weights = _read_weights(weights, encoder)
+        if require_head and weights.keys() <= {"voxels", "moments"}:
+            raise ValueError("require_head is set, but no group reads a second head. Pass a model.")
         if not 0 <= anchor < math.inf:
             raise ValueError(f"anchor must be a finite weight of 0 or more, but is {anchor}.")
         super().__init__(
@@ -143,12 +145,6 @@ class ShapeLoss(CompositeLoss):
         if batch.coarse or batch.raw.numel() == 0:
             return total
         has_features = "pose" in self.groups or "modes" in self.groups
-        reads_head = has_features or "band" in self.groups or "sdm" in self.groups
-        if batch.sdm is not None and self.learning and not reads_head:
-            raise ValueError(
-                "The network has a second head, but no group of this ShapeLoss would train it. "
-                "Pass a shape model, or name 'band' in weights, or leave out WithDistanceHead."
-            )
         if self.encoder is not None and not has_features:  # `coverage` still counts
             with autocast_off(batch.raw.device):
                 self.encoder.targets(batch, self.encoder.organs.by_model(batch))

@@ -1,5 +1,6 @@
 """The shape feature loss of Boussaid et al., eq. 2 to 5."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -105,6 +106,7 @@ class ShapeFeatureLoss(SegmentationLoss):
         if not names:
             raise ValueError("A model fitted with pose='none' has no pose terms. Add other groups.")
         self.names = tuple(names)
+        self.register_state("_activity", torch.ones(len(names), dtype=torch.float32), saved=False)
         self.register_state("_columns", torch.tensor(columns), saved=False)
         self.register_state("_shares", torch.tensor(shares, dtype=torch.float32), saved=False)
 
@@ -202,14 +204,15 @@ class ShapeFeatureLoss(SegmentationLoss):
 
     def _require_distances(self, batch: Batch, sdm: Tensor) -> None:
         """In a mask, or in a map that is positive inside, every organ would be skipped."""
-        lowest, highest = sdm.flatten(1).amin(1), sdm.flatten(1).amax(1)
-        batch.require(lowest.amin()[None] != 0, Problem.MASK_AS_SDM, lowest[:1])
+        lowest, highest = sdm.masked_fill(sdm == self.ignore_index, math.inf).amin(), sdm.amax()
+        mask = (lowest == 0) | ((lowest > 0) & (lowest < highest) & (highest <= 1))
+        batch.require(~mask[None], Problem.MASK_AS_SDM, lowest[None])
         ends: Any = (..., *[slice(None, None, max(n - 1, 1)) for n in sdm.shape[2:]])
         # No organ holds every corner of an image that is larger than itself.
         volume = max([model.frame.volume for model in self.encoder.organs.models])
         roomy = batch.spacing.prod(1) * sdm[0, 0].numel() > volume
-        inverted = (sdm[ends].flatten(1).amax(1) < 0) & (highest > 0) & roomy
-        batch.require(~inverted, Problem.INVERTED_SDM, highest)
+        corners, peaks = sdm[ends].flatten(2).amax(2), sdm.flatten(2).amax(2)
+        batch.require(~((corners < 0) & (peaks > 0) & roomy[:, None]), Problem.INVERTED_SDM, peaks)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         migrate_models(self, state_dict, prefix, {"model.": self.encoder.organs.models[0]})

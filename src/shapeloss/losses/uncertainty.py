@@ -97,7 +97,7 @@ class UncertaintyWeighting(Module):
 
         Args:
             terms: As above.
-            used: Booleans `(N,)`, or shaped like a tensor of terms. A term that no sample uses
+            used: Booleans `(N,)`, or `(B, N)` beside such terms. A term that no sample uses
                 drops out, logarithm and all.
         """
         return self.calibrate(terms, used).sum()
@@ -153,6 +153,8 @@ class UncertaintyWeighting(Module):
                     f"{self.names}. Build it as UncertaintyWeighting({list(terms)})."
                 )
             terms = [terms[name] for name in self.names or ()]
+        if not all([isinstance(term, Tensor) for term in terms]):
+            raise TypeError(f"Each term must be a tensor, but they are {terms!r:.80}.")
         return torch.stack([to_float32(term).mean() for term in terms])
 
     def _variances(self) -> Tensor:

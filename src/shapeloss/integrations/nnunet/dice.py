@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shapeloss.losses._batch import Batch
 from shapeloss.losses._classes import mean_over_voxels, weigh_classes
+from shapeloss.losses._term import Measured
 from shapeloss.losses.dice_ce import DiceCrossEntropyLoss
 
 
@@ -23,11 +24,11 @@ class StockDiceCrossEntropy(DiceCrossEntropyLoss):
         super().__init__(**options)
         self.ddp, self.has_ignore_label = ddp, has_ignore_label
 
-    def compute(self, batch: Batch) -> Tensor:
+    def compute(self, batch: Batch) -> Measured:
         """Cross-entropy minus Dice, where ours adds 1 - Dice."""
-        total = super().compute(batch)
+        total = super().compute(batch).values
         if not self.has_ignore_label:
-            return total - 1
+            return Measured(total - 1)
         sums = batch.sums(self.request(batch))
         entropy = weigh_classes(sums.entropy, sums.background_entropy, None, batch).sum()
         entropy = mean_over_voxels(entropy, sums, None, batch)
@@ -35,7 +36,7 @@ class StockDiceCrossEntropy(DiceCrossEntropyLoss):
         # and sums the regions' cross-entropies instead of averaging them.
         seen = 1 if self.batch_dice or batch.seen is None else batch.seen.to(total.dtype).mean()
         regions = len(batch.classes) if batch.sigmoid else 1
-        return seen * (total - entropy) + regions * entropy - 1
+        return Measured(seen * (total - entropy) + regions * entropy - 1)
 
     def pool(self, sums: Tensor) -> Tensor:
         """Add over the samples, and then over the ranks."""

@@ -17,7 +17,7 @@ from shapeloss.integrations.nnunet.labels import Labelling, Labels, name_of
 from shapeloss.integrations.nnunet.loss import SupervisedShapeLoss
 from shapeloss.integrations.nnunet.models import MAX_CASES, fit_models, load_models, remove_models
 from shapeloss.integrations.nnunet.network import TwoHeadedUNet
-from shapeloss.losses.composite import Loss
+from shapeloss.losses._term import Loss
 from shapeloss.losses.shape import ShapeLoss
 from shapeloss.shape_model.model import ShapeModel
 
