@@ -142,8 +142,14 @@ class Encoder(Module):
         true = Pose(*(part[count:].detach() for part in poses))
         moved = pose_difference(predicted, true, self.stack.frames(targets.sdm).radius[:, None])
 
-        aligned = self.stack.align(sdm, views.spacing, predicted if own else true)
-        deformed = self.stack.project(aligned - self.stack.align(targets.sdm, views.spacing, true))
+        whole = targets.whole.flatten()
+        if own:
+            aligned = self.stack.align(sdm, views.spacing, predicted, whole)
+            wanted = self.stack.align(targets.sdm, views.spacing, true, whole)
+        else:  # one resampling serves both
+            both = torch.cat([sdm, targets.sdm], 1)
+            aligned, wanted = self.stack.align(both, views.spacing, true, whole).chunk(2, 1)
+        deformed = self.stack.project(aligned - wanted)
         return torch.cat([moved, deformed], 1).unflatten(0, views.layout)
 
     def _predicted(self, batch: Batch, targets: Targets) -> Tensor:

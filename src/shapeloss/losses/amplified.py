@@ -19,7 +19,7 @@ from shapeloss.losses._classes import (
     weigh_classes,
 )
 from shapeloss.losses._term import Measured, SegmentationLoss
-from shapeloss.sums import Sums, voxel_values
+from shapeloss.sums import Sums, voxel_truth, voxel_values
 from shapeloss.sums.plain import VoxelValues
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -157,7 +157,7 @@ class _AmplifiedLoss(SegmentationLoss):
         return self.base_weight + self.amplified_weight * weight_map ** (1 + self._squared)
 
     def _weight_of_true_class(self, batch: Batch) -> Tensor:
-        truth = voxel_values(batch.inputs(Request())).truth
+        truth = voxel_truth(batch.inputs(Request()))
         weights = weigh_classes(truth, 1 - truth, self.class_weights, batch)
         return weights if batch.sigmoid else weights.sum(1, keepdim=True)
 

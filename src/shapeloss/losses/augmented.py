@@ -13,7 +13,7 @@ from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off, strip_metadata, to_float32
 from shapeloss.losses._batch import Batch, Request, TwoHeadedOutput
 from shapeloss.losses._term import Loss, SegmentationLoss
-from shapeloss.sums import voxel_values
+from shapeloss.sums import voxel_truth
 
 Transform: TypeAlias = Callable[[Tensor], Tensor]
 Term: TypeAlias = tuple[float, Loss, Transform | None]
@@ -69,11 +69,16 @@ class AugmentedTargetLoss(SegmentationLoss):
                 "For cross-entropy, use shapeloss.functional.probability_cross_entropy."
             )
 
+    def request(self, batch: Batch) -> Request:
+        """The probabilities of all channels."""
+        return Request(channels=tuple(range(batch.raw.shape[1])) if self.activation else ())
+
     def compute(self, batch: Batch) -> Tensor:
         """The weighted sum, of the probabilities."""
         if self.activation == "softmax" and batch.sigmoid and batch.raw.shape[1] > 1:
             raise ValueError("With sigmoid=True, the activation must be 'sigmoid' too.")
-        prediction, target = voxel_values(batch.inputs(Request()))[:2]
+        prediction = batch.sums(self.request(batch)).probabilities
+        target = voxel_truth(batch.inputs(Request()))
         if self.activation == "softmax" and batch.sigmoid:
             prediction = torch.cat([batch.mask((-batch.logits).sigmoid()), prediction], 1)
             target = torch.cat([batch.mask(1 - target), target], 1)

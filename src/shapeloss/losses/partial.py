@@ -13,7 +13,6 @@ from shapeloss.losses._classes import weigh_classes
 from shapeloss.losses._organs import Models, Organs
 from shapeloss.losses._term import SegmentationLoss, advance_ramp
 from shapeloss.shape_model.teaching.teacher import Teacher
-from shapeloss.sums import voxel_values
 
 
 class PartialLabelLoss(SegmentationLoss):
@@ -80,15 +79,18 @@ class PartialLabelLoss(SegmentationLoss):
         self.teachers = nn.ModuleList(Teacher(m, int(instances or m.instances)) for m in models)
         self.register_state("steps", torch.zeros((), dtype=torch.long))
 
+    def request(self, batch: Batch) -> Request:
+        """The plain cross-entropy."""
+        return Request(0.0)
+
     def compute(self, batch: Batch) -> Tensor:
         """The loss of the whole batch."""
-        values = voxel_values(batch.inputs(Request()))
-        entropy = weigh_classes(values.entropy, values.background_entropy, None, batch)
-        summed, counts = entropy.flatten(1).sum(1), batch.voxels.mean(1)
+        sums = batch.sums(self.request(batch))
+        entropy = weigh_classes(sums.entropy, sums.background_entropy, None, batch)
         if batch.sigmoid:
-            summed = summed / entropy.shape[1]
+            summed, counts = entropy.mean(1), batch.voxels.mean(1)
         else:  # a one-hot target's zeros are padding
-            counts = values.truth.flatten(1).sum(1)
+            summed, counts = entropy.sum(1), sums.truth[..., 0, 0].sum(1)
         # Each sample is averaged first, so that a dense one does not drown the others.
         labelled = (summed / counts.clamp(min=1)).mean()
         if batch.coarse:
@@ -101,7 +103,7 @@ class PartialLabelLoss(SegmentationLoss):
             known = torch.ones_like(odds[:, :1], dtype=torch.bool) if known is None else known
             evidence = known.all(1, keepdim=True)
             if batch.target.values.is_floating_point() and not batch.sigmoid:
-                evidence = evidence & values.truth.any(1, keepdim=True)
+                evidence = evidence & batch.target.values.any(1, keepdim=True)
             truth = batch.truth(structures)
             lesson = teacher(odds, truth, evidence, batch.spacing, self.learning)
             masks, holds = snapshot(lesson.masks), snapshot(lesson.holds)

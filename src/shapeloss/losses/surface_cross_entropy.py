@@ -78,8 +78,13 @@ class SurfaceCrossEntropyLoss(SegmentationLoss):
         # Two labels differ in some bit, so a map for each bit finds every surface exactly.
         bits = 2 ** torch.arange(len(batch.classes).bit_length(), device=labels.device)
         masks = (labels & per_channel(bits.to(labels.dtype), labels)).bool()
-        sdm = batch.distances_of(masks, self.reach, batch.valid).abs_()
-        distance = sdm if sdm.shape[1] == 1 else sdm.amin(1, keepdim=True)
+        distance = None
+        # The CPU saves memory by one map at a time, and an accelerator launches by all at once.
+        for part in masks.split(1 if masks.is_cpu else len(bits), 1):
+            maps = batch.distances_of(part, self.reach, batch.valid).abs_()
+            nearest = maps if maps.shape[1] == 1 else maps.amin(1, keepdim=True)
+            distance = nearest if distance is None else distance.clamp_(max=nearest)
+        assert distance is not None
         return _weights(distance, labels.bool(), self.reach)
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shapeloss._utils.module import Module
-from shapeloss._utils.tensors import matrix_product
+from shapeloss._utils.tensors import is_readable, matrix_product
 from shapeloss.geometry.moments import (
     Moments,
     ball_radius,
@@ -69,8 +69,8 @@ class ModelStack(Module):
         """`OrientationSearch`: the best rotations, and the share of the reference they cover."""
         frames, axes = self.frames(sdm), quick_axes(moments.covariance)
         upright = Pose(axes, moments.centroid, ball_radius(moments) / frames.radius)
-        view = self._align(sdm, spacing, upright, self._coarse_points, frames)
-        depth = (1 - view / per_sample(frames.truncation, view)).flatten(1)
+        view = self._align_coarsely(sdm, spacing, upright, frames)
+        depth = (1 - view).flatten(1)
         templates = self._templates.to(depth.dtype)
         agreement = torch.einsum("rmp,mtp->rmt", self._by_model(depth), templates)
         best = agreement.sub_(self._template_norms, alpha=0.5).argmax(2)
@@ -110,26 +110,30 @@ class ModelStack(Module):
             torch.where(posed, pose.scale, 1.0),
         )
 
-    def align(self, sdm: Tensor, spacing: Tensor, pose: Pose) -> Tensor:
-        """`STN(y)` of eq. 4: the maps in their models' frames, `(N, Q, P)`."""
-        return self._align(sdm, spacing, pose, self._points, self.frames(sdm))
+    def align(self, sdm: Tensor, spacing: Tensor, pose: Pose, needed: Tensor) -> Tensor:
+        """`STN(y)` of eq. 4: maps `(N, Q, P)` in their frames. The CPU skips those not `needed`."""
+        truncation = self.frames(sdm).truncation
+        if not (is_readable(needed) and 0 < needed.sum() < len(needed)):
+            return _align(sdm, spacing, pose, self._cycle(self._points, sdm), truncation)
+        rows = needed.nonzero()[:, 0]
+        points = self._points[rows % len(self.models)].to(sdm.dtype)
+        some = _align(sdm[rows], spacing[rows], pose.select(rows), points, truncation[rows])
+        return some.new_zeros(len(sdm), *some.shape[1:]).index_copy_(0, rows, some)
 
     def project(self, change: Tensor) -> Tensor:
         """How a change of aligned maps moves the coefficients `(N, modes)`, in deviations."""
         modes = self._modes.to(change.dtype)
         return torch.einsum("rmp,mkp->rmk", self._by_model(change.flatten(1)), modes).flatten(0, 1)
 
-    def _align(
-        self, sdm: Tensor, spacing: Tensor, pose: Pose, points: Tensor, frames: Frames
-    ) -> Tensor:
-        aligned = resample_distances(sdm, spacing, pose, self._cycle(points, sdm)).flatten(2)
-        truncation = per_sample(frames.truncation, aligned)
-        return aligned.clamp(-truncation, truncation)
+    def _align_coarsely(self, sdm: Tensor, spacing: Tensor, pose: Pose, frames: Frames) -> Tensor:
+        """On the coarse grid, in truncations."""
+        points, truncation = self._cycle(self._coarse_points, sdm), frames.truncation
+        return _align(sdm, spacing, pose, points, truncation) / truncation[:, None, None]
 
     def _correction(self, union: Tensor, spacing: Tensor, pose: Pose, frames: Frames) -> Pose:
         """Each model has a network of its own, so this loop remains."""
-        aligned = self._align(union, spacing, pose, self._coarse_points, frames)[:, 0]
-        views, parameters = self._by_model(aligned / frames.truncation[:, None]).unbind(1), []
+        aligned = self._align_coarsely(union, spacing, pose, frames)[:, 0]
+        views, parameters = self._by_model(aligned).unbind(1), []
         for model, view, reference in zip(self.models, views, self._references, strict=True):
             network, shape = model.transformer.network, model.frame.coarse_grid.shape
             if network is None:
@@ -148,6 +152,12 @@ class ModelStack(Module):
 
     def _by_model(self, values: Tensor) -> Tensor:
         return values.unflatten(0, (-1, len(self.models)))
+
+
+def _align(sdm: Tensor, spacing: Tensor, pose: Pose, points: Tensor, truncation: Tensor) -> Tensor:
+    """`Frame.align`, at any points."""
+    limit = truncation[:, None, None]
+    return resample_distances(sdm, spacing, pose, points).flatten(2).clamp(-limit, limit)
 
 
 def stack_padded(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:

@@ -6,6 +6,6 @@ size is kept but the logits. `plain.py` states the sums; the kernels compute the
 
 from shapeloss.sums.inputs import Inputs
 from shapeloss.sums.operator import Sums, voxel_sums
-from shapeloss.sums.plain import voxel_values
+from shapeloss.sums.plain import voxel_truth, voxel_values
 
-__all__ = ["Inputs", "Sums", "voxel_sums", "voxel_values"]
+__all__ = ["Inputs", "Sums", "voxel_sums", "voxel_truth", "voxel_values"]

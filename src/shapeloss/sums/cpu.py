@@ -27,6 +27,7 @@ def serves(inputs: Inputs) -> bool:
 def sums(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The table and the probabilities. With a table for each job, no sum depends on the threads."""
     table, kept = allocate(inputs)
+    kept = _empty_like(kept)
     jobs, arguments = _prepare(inputs)
     tables = np.zeros((jobs, *table.shape[1:]))
     output = _operand(kept) if inputs.kept else _ZERO

@@ -51,6 +51,16 @@ def voxel_values(inputs: Inputs) -> VoxelValues:
     return VoxelValues(predicted, truth, entropy, background, error, background_error)
 
 
+def voxel_truth(inputs: Inputs) -> Tensor:
+    """Only `y`, with a channel for each of the logits'."""
+    logits, truth = inputs.logits, inputs.target
+    if not truth.is_floating_point():
+        labels = torch.arange(logits.shape[1], device=logits.device) + inputs.sigmoid
+        truth = truth == per_channel(labels.to(truth.dtype), logits)
+        truth = truth if inputs.valid is None else truth & inputs.valid
+    return truth.to(torch.promote_types(logits.dtype, torch.float32))
+
+
 def sums(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The table and the kept probabilities. Autograd can follow this, but keeps all volumes."""
     tables, kept = [], allocate(inputs)[1]
@@ -99,12 +109,11 @@ def gradient(inputs: Inputs, by_table: Tensor, by_kept: Tensor) -> Tensor:
 
 def _read(inputs: Inputs) -> tuple[Tensor, Tensor | float, Tensor, Tensor]:
     """The logits, what is valid, the target and the smoothed target, all as floats."""
-    logits, truth = to_float32(inputs.logits).clamp(-LARGEST_LOGIT, LARGEST_LOGIT), inputs.target
+    logits, truth = (
+        to_float32(inputs.logits).clamp(-LARGEST_LOGIT, LARGEST_LOGIT),
+        voxel_truth(inputs),
+    )
     valid = 1.0 if inputs.valid is None else inputs.valid.to(logits.dtype)
-    if not truth.is_floating_point():
-        labels = torch.arange(logits.shape[1], device=logits.device) + inputs.sigmoid
-        truth = truth == per_channel(labels, logits)
-    truth = truth.to(logits.dtype) * valid
     even = valid / (2 if inputs.sigmoid else logits.shape[1])
     smoothed = truth + inputs.smoothing * (even - truth) if inputs.smoothing else truth
     return logits, valid, truth, smoothed
