@@ -34,7 +34,8 @@ def _is_number(value: Any) -> bool:
 
 def _holds_array_scalars(spacing: Any) -> bool:
     """As from nibabel's `get_zooms`. To the compiler they are tensors, and no numbers."""
-    return isinstance(spacing, Sequence) and any([getattr(s, "ndim", 1) == 0 for s in spacing])
+    steps = spacing if isinstance(spacing, Sequence) else ()
+    return any([not isinstance(step, (int, float, Sequence)) and step.ndim == 0 for step in steps])
 
 
 def read_spacing(spacing: Spacing | None, like: Tensor, record: Tensor | None = None) -> Tensor:
