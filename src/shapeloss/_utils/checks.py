@@ -9,7 +9,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from shapeloss._utils.tensors import is_readable
+from shapeloss._utils.tensors import as_integers, is_readable
 
 
 class Problem(IntEnum):
@@ -95,7 +95,7 @@ def gate(
         if not ok.all():
             raise error_for(problem, values[~ok][0].item(), limit)
         return 1.0
-    passed, place = ok.flatten().view(torch.uint8).min(0)
+    passed, place = as_integers(ok.flatten()).min(0)
     if record is not None:
         failed, offender = passed == 0, values.detach().flatten().gather(0, place[None])[0]
         record[0].masked_fill_(failed, int(problem))

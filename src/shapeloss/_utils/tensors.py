@@ -25,6 +25,11 @@ def to_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
+def as_integers(mask: Tensor) -> Tensor:
+    """Booleans for operations that refuse them: as bytes, but torch 2.6 miscompiles those."""
+    return mask.int() if torch.compiler.is_compiling() else mask.view(torch.uint8)
+
+
 def count_voxels(mask: Tensor) -> Tensor:
     """The number `(B,)` of true values in each sample."""
     return mask.flatten(1).sum(1, dtype=torch.int32)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.module import Module
-from shapeloss._utils.tensors import indices
+from shapeloss._utils.tensors import as_integers, indices
 from shapeloss.distance.soft import straight_through
 from shapeloss.geometry.components import count_topology
 from shapeloss.geometry.exposure import is_cut
@@ -208,7 +208,7 @@ class Encoder(Module):
             touching = (sdm < per_sample(0.51 * spacing.amax(1), sdm)) & ~known
             outside, contact = outside & known, touching.amax(1, keepdim=True)
         voxels = moments.volume / spacing.prod(1)
-        present = (voxels > 0.5) & outside.flatten(1).view(torch.uint8).amax(1).bool()
+        present = (voxels > 0.5) & as_integers(outside.flatten(1)).amax(1).bool()
         cut, alike = is_cut(mask, spacing, hidden_contact=contact), overlap >= frames.least_overlap
         scale = ball_radius(moments) / frames.radius
         beyond = torch.stack([frames.smallest_scale / scale, scale / frames.largest_scale])

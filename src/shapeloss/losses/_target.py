@@ -67,7 +67,8 @@ def read_target(
 
 
 def _read_labels(labels: Tensor, classes: int, ignore_index: int, require: Require) -> Target:
-    narrow = torch.uint8 if classes < 256 else torch.int32
+    # Torch 2.6 miscompiles bytes.
+    narrow = torch.uint8 if classes < 256 and not torch.compiler.is_compiling() else torch.int32
     if labels.is_floating_point():
         given, labels = labels, labels.float().round()
         fractions = (given - labels).abs_()

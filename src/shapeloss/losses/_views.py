@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shapeloss._utils.tensors import is_readable, numbers
+from shapeloss._utils.tensors import as_integers, is_readable, numbers
 from shapeloss.geometry.regions import CELLS, nearest_instance
 from shapeloss.losses._batch import Batch
 
@@ -143,7 +143,7 @@ def _boxes(
     """Boxes in the image around the cells `(B, I, M, *G)`: their voxels, strides and centres."""
     ends = []
     for axis in range(3, occupied.ndim):
-        along = occupied.movedim(axis, 3).flatten(4).view(torch.uint8).amax(4)
+        along = as_integers(occupied.movedim(axis, 3).flatten(4)).amax(4)
         ends.append(torch.stack([along, along.flip(3)]).argmax(4))
     length, side, cells = (numbers(n, margins) for n in (size, shape, occupied.shape[3:]))
     before, after = torch.stack(ends, 4) * (length / cells)  # the empty voxels at either end

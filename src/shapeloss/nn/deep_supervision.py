@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shapeloss._utils.module import Module
-from shapeloss._utils.tensors import is_readable, strip_metadata
+from shapeloss._utils.tensors import as_integers, is_readable, strip_metadata
 from shapeloss.losses._batch import TwoHeadedOutput
 
 
@@ -110,7 +110,7 @@ class DeepSupervision(Module):
             if not dense:
                 labelled = target != ignored
                 labelled = labelled.all(1, keepdim=True) if together else labelled
-                first = labelled.view(torch.uint8).max(axis + 1, keepdim=True).indices
+                first = as_integers(labelled).max(axis + 1, keepdim=True).indices
                 target = target.take_along_dim(first, axis + 1)
             target = target.squeeze(axis + 1)
         return target
