@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapeloss._utils.logits import read_logits
+from shapeloss._utils.logits import require_logits
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import count_voxels
 from shapeloss.geometry.sampling import per_sample
@@ -102,7 +102,8 @@ class ShapePriorLoss(SegmentationLoss):
     ) -> Tensor:
         """The loss, a scalar. `labels` may be left out."""
         if labels is None:
-            logits = read_logits(output.logits if isinstance(output, TwoHeadedOutput) else output)
+            logits = output.logits if isinstance(output, TwoHeadedOutput) else output
+            require_logits(logits)
             labels = torch.zeros_like(logits if self.sigmoid else logits[:, 0], dtype=torch.uint8)
         return super().forward(output, labels, spacing=spacing, weight_map=weight_map)
 
