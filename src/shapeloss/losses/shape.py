@@ -27,7 +27,7 @@ from shapeloss.losses.surface_cross_entropy import SurfaceCrossEntropyLoss
 GROUPS = ("voxels", "moments", "band", "sdm", "pose", "modes")
 FEATURES = ("pose", "modes")
 # A calibrated group pulls as a loss of its weight's size does, and a trained network's Dice + CE is
-# 0.1 to 0.3. docs/results.md has each group's effect on validation patients.
+# 0.1 to 0.3. docs/results.md has the validation runs behind the features' weights.
 DEFAULT_WEIGHTS = {"voxels": 0.15, "moments": 0.04, "pose": 0.01, "modes": 0.02}
 _PAPER_WEIGHTS = {"pose": 0.02, "modes": 0.02}
 
