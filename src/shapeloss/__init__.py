@@ -5,14 +5,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from shapeloss import functional
+from shapeloss.api import ShapeModel
 from shapeloss.distance import signed_distance, soft_signed_distance
-from shapeloss.geometry.drawn_labels import (
+from shapeloss.fit.label_maps import LabelMap
+from shapeloss.fit.pipeline import fit_shape_model
+from shapeloss.geometry.pose import Pose
+from shapeloss.geometry.weight_maps import band_weight_map, error_weight_map, region_weight_map
+from shapeloss.inputs.drawn import (
     labels_from_extreme_points,
     labels_from_scribbles,
     labels_from_slices,
 )
-from shapeloss.geometry.pose import Pose
-from shapeloss.geometry.weight_maps import band_weight_map, error_weight_map, region_weight_map
 from shapeloss.losses._batch import Batch, TwoHeadedOutput
 from shapeloss.losses._term import Measured, SegmentationLoss
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
@@ -31,13 +34,11 @@ from shapeloss.losses.surface_cross_entropy import SurfaceCrossEntropyLoss
 from shapeloss.losses.uncertainty import UncertaintyWeighting
 from shapeloss.nn.deep_supervision import DeepSupervision
 from shapeloss.nn.distance_head import WithDistanceHead
-from shapeloss.shape_model.explanation import ScoreReport
-from shapeloss.shape_model.fit.label_maps import LabelMap
-from shapeloss.shape_model.fit.pipeline import fit_shape_model
-from shapeloss.shape_model.model import ShapeCode, ShapeModel
+from shapeloss.shape_model.fitted import ShapeCode
 from shapeloss.shape_model.pose_network import PoseNetwork
-from shapeloss.shape_model.refinement.report import RefineReport
 from shapeloss.shape_model.summary import FitSummary
+from shapeloss.tasks.refine.report import RefineReport
+from shapeloss.tasks.score import ScoreReport
 
 __version__ = "0.1.0"
 __all__ = [

@@ -7,7 +7,6 @@ import pytest
 import torch
 from phantoms import SHAPE, SPACING, kidney_masks, turn
 
-from shapeloss.geometry.exposure import is_cut
 from shapeloss.geometry.moments import (
     measure_moments,
     moment_difference,
@@ -15,6 +14,7 @@ from shapeloss.geometry.moments import (
     quick_axes,
     rotation_between,
 )
+from shapeloss.organs.exposure import is_cut
 
 
 def spacing_of(dims, device):

@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import shapeloss as sl
-from shapeloss.functional import probability_cross_entropy
 from shapeloss.losses.amplified import AmplifiedCrossEntropyLoss, AmplifiedMSELoss
-from shapeloss.losses.augmented import AugmentedTargetLoss, augmented_target_loss
+from shapeloss.losses.augmented import (
+    AugmentedTargetLoss,
+    augmented_target_loss,
+    probability_cross_entropy,
+)
 
 TERMS = [(1.0, F.mse_loss, None), (0.3, nn.L1Loss(), torch.diff), (2, F.mse_loss, torch.sin)]
 

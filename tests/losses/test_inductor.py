@@ -7,7 +7,7 @@ import torch
 from phantoms import SPACING, distances, kidney_masks
 
 import shapeloss as sl
-from shapeloss.functional import probability_cross_entropy
+from shapeloss.losses.augmented import probability_cross_entropy
 
 pytestmark = pytest.mark.inductor
 

@@ -7,7 +7,7 @@ from phantoms import SPACING, dice, kidney_masks
 
 import shapeloss as sl
 from shapeloss.demo.unet import UNet
-from shapeloss.shape_model.teaching.teacher import Teacher
+from shapeloss.matching.teaching.teacher import Teacher
 
 
 def one_hot(labels, classes=4):

@@ -90,3 +90,23 @@ def average(values: Tensor, used: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]
 def join(parts: list[Tensor]) -> Tensor:
     """Concatenate channels, with no copy if there is only one part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def require_tensor(image: Tensor, name: str) -> None:
+    """Refuse an argument `name` that is no tensor."""
+    if not isinstance(image, Tensor):
+        raise TypeError(
+            f"{name} must be a tensor, but is a {type(image).__name__}. "
+            f"For one array, pass torch.as_tensor({name})[None, None]."
+        )
+
+
+def read_maps(image: Tensor, name: str, dims: int, channels: int | None = None) -> Tensor:
+    """Check that the argument `name` is a batch `(B, channels, *S)`, and return it as floats."""
+    require_tensor(image, name)
+    if image.ndim != dims + 2 or channels not in (None, image.shape[1]):
+        raise ValueError(
+            f"This is a {dims}D model, so {name} must have the shape (B, {channels or 'C'}, *S) "
+            f"with {dims} spatial axes, but has {tuple(image.shape)}."
+        )
+    return to_float32(image)

@@ -8,16 +8,15 @@ from typing import Annotated
 import numpy as np
 from typer import Argument, Option
 
+from shapeloss._utils.words import plural
+from shapeloss.api import ShapeModel
 from shapeloss.cli import options
 from shapeloss.cli.drawings import UNLABELLED, Drawing, Drawn
 from shapeloss.cli.inputs import Images, find_cases, images_of
 from shapeloss.cli.outputs import rewrite
+from shapeloss.inputs.labels import labels_in, select_labels
 from shapeloss.io.cases import Case
-from shapeloss.io.labels import labels_in
-from shapeloss.shape_model.completion.pipeline import Completion
-from shapeloss.shape_model.model import ShapeModel
-from shapeloss.shape_model.refinement.report import plural
-from shapeloss.shape_model.structures import select_labels
+from shapeloss.tasks.complete.pipeline import Completion
 
 _DRAWING = "How the files were drawn"
 
@@ -177,7 +176,9 @@ def _complete(
             continue
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            job = Completion(model, labels[None], None, images.spacing, axes, instances, UNLABELLED)
+            job = Completion(
+                model, labels[None], None, None, images.spacing, axes, instances, UNLABELLED
+            )
             found.append(job.label_maps()[0])
         remarks += sorted({images.place(index) + str(warning.message) for warning in caught})
     if blank:

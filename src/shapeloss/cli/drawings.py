@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapeloss.geometry.components import bounding_box, find_pieces
-from shapeloss.geometry.drawn_labels import (
+from shapeloss.inputs.drawn import (
     labels_from_extreme_points,
     labels_from_scribbles,
     labels_from_slices,

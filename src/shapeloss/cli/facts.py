@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from shapeloss.api import ShapeModel
 from shapeloss.cli.text import printable
-from shapeloss.shape_model.fit.selection import describe_left_out
-from shapeloss.shape_model.model import ShapeModel
+from shapeloss.fit.selection import describe_left_out
 from shapeloss.shape_model.structures import name_structure
 
 _POOR_DICE = 0.7  # a shape that is rebuilt no better is hardly recognisable
@@ -53,7 +53,7 @@ def print_facts(model: ShapeModel) -> None:
 
 def _poor_structures(model: ShapeModel) -> str:
     dice, structures = model.summary.structure_dice, model.structures or ()
-    if dice is None or len(structures) < 2:
+    if len(structures) < 2:
         return ""
     means = zip(structures, dice.mean(0), strict=True)
     poor = [

@@ -15,11 +15,12 @@ from shapeloss.cli import options
 from shapeloss.cli.facts import print_facts
 from shapeloss.cli.slices import SLICE, slice_axis
 from shapeloss.cli.text import print_left_out, printable
+from shapeloss.fit.label_maps import MAX_MASKS, LabelMap, check_count
+from shapeloss.fit.pipeline import fit_shape_model
+from shapeloss.fit.selection import CUT
+from shapeloss.inputs.labels import select_labels
 from shapeloss.io import MaskFolder, list_masks
-from shapeloss.shape_model.fit.label_maps import MAX_MASKS, LabelMap, check_count
-from shapeloss.shape_model.fit.pipeline import fit_shape_model
-from shapeloss.shape_model.fit.selection import CUT
-from shapeloss.shape_model.structures import Structures, name_structure, select_labels
+from shapeloss.shape_model.structures import Structures, name_structure
 
 
 class PoseMethod(StrEnum):

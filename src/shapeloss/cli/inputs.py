@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shapeloss.api import ShapeModel
 from shapeloss.cli import options
 from shapeloss.cli.slices import slice_axis
 from shapeloss.io.cases import Case, Cases
-from shapeloss.shape_model.model import ShapeModel
 
 
 class Images(NamedTuple):

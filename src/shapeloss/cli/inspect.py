@@ -6,13 +6,13 @@ from typing import Annotated
 from typer import Option
 
 from shapeloss._utils.files import write_atomically
+from shapeloss.api import ShapeModel
 from shapeloss.cli import options
 from shapeloss.cli.facts import print_facts
 from shapeloss.cli.mean_shape import MESH_SUFFIXES, write_mean_labels, write_mean_mesh
 from shapeloss.cli.report import render_report
 from shapeloss.cli.text import printable
 from shapeloss.io.formats import MASK_SUFFIXES
-from shapeloss.shape_model.model import ShapeModel
 
 
 def inspect(

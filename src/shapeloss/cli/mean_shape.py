@@ -8,10 +8,11 @@ import torch
 from skimage.measure import marching_cubes
 
 from shapeloss._utils.files import write_atomically
+from shapeloss.api import ShapeModel
 from shapeloss.geometry.components import bounding_box, grow_box
 from shapeloss.geometry.pose import rotated_by
 from shapeloss.io import write_mask
-from shapeloss.shape_model.model import ShapeCode, ShapeModel
+from shapeloss.shape_model.fitted import ShapeCode
 from shapeloss.shape_model.neighbours import paint_labels
 from shapeloss.shape_model.structures import name_structure
 

@@ -7,12 +7,12 @@ from typing import Annotated
 import numpy as np
 from typer import Argument, Option
 
+from shapeloss.api import ShapeModel
 from shapeloss.cli import options
 from shapeloss.cli.inputs import Images, find_cases, images_of
 from shapeloss.cli.outputs import rewrite
 from shapeloss.io.cases import Case
-from shapeloss.shape_model.model import ShapeModel
-from shapeloss.shape_model.refinement.report import RefineReport
+from shapeloss.tasks.refine.report import RefineReport
 
 
 def refine(

@@ -9,12 +9,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from shapeloss import plot
+from shapeloss.api import ShapeModel
 from shapeloss.cli.facts import describe
 from shapeloss.cli.poses import PoseReadout
 from shapeloss.cli.text import printable
 from shapeloss.plot.modes import central_section, shape_along, structure_colours
 from shapeloss.plot.style import BLUE, INK, as_chart, as_picture, class_colour, fill, outline
-from shapeloss.shape_model.model import ShapeModel
 from shapeloss.shape_model.structures import name_structure
 
 _LEADING_MODES = 6
@@ -68,8 +68,6 @@ def _structure_rows(model: ShapeModel) -> list[dict[str, Any]]:
     summary = model.summary
     if model.structures is None or len(model.structures) == 1:
         return []
-    assert summary.volumes is not None
-    assert summary.structure_dice is not None
     return [
         {
             "name": name_structure(labels),
@@ -90,8 +88,6 @@ def _structure_rows(model: ShapeModel) -> list[dict[str, Any]]:
 def _unusual_figures(model: ShapeModel) -> dict[int, Figure]:
     """The sections that the fit kept, under the outline of the mean, by row of the summary."""
     summary, figures = model.summary, {}
-    if summary.unusual_rows is None or summary.unusual_sections is None:
-        return {}
     mean, shape = shape_along(model, 0, 0), model.frame.shape
     cuts = [0] if len(shape) == 2 else [2, 1, 0]
     for row, sections in zip(summary.unusual_rows.tolist(), summary.unusual_sections, strict=True):

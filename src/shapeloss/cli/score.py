@@ -11,6 +11,7 @@ import torch
 from typer import Option
 
 from shapeloss._utils.files import write_atomically
+from shapeloss.api import ShapeModel
 from shapeloss.cli import options
 from shapeloss.cli.batch import Batch
 from shapeloss.cli.inputs import find_cases, images_of
@@ -18,14 +19,12 @@ from shapeloss.cli.poses import PoseReadout
 from shapeloss.cli.slices import volume_threshold
 from shapeloss.cli.text import Row, as_csv, as_table
 from shapeloss.geometry.pose import Pose
+from shapeloss.inputs.classes import resolve_structures
+from shapeloss.inputs.labels import labels_in, select_labels
 from shapeloss.io.cases import Case
-from shapeloss.io.labels import labels_in
 from shapeloss.io.organs import CUT, EMPTY, refuse_ignore_label
-from shapeloss.shape_model.classes import named_structures
-from shapeloss.shape_model.explanation import UNCOUNTED, saw_only_crops
-from shapeloss.shape_model.instances import Instance, distance_maps, split_instances
-from shapeloss.shape_model.model import ShapeModel
-from shapeloss.shape_model.structures import select_labels
+from shapeloss.organs.instances import Instance, distance_maps, split_instances
+from shapeloss.tasks.score import UNCOUNTED, saw_only_crops
 
 _FORMATS = {
     "unusualness": ".2f",
@@ -105,15 +104,15 @@ class _Scorer:
     ) -> None:
         self.model, self.device = model, device
         self.explain = partial(model.explain, labels=labels, check_position=check_position)
-        self.structures = named_structures(model.summary, labels, binary=False)
+        self.labels = labels
         self.readout = PoseReadout(model.summary)
 
     def measure(self, case: Case, instances: int | None) -> tuple[Row, float]:
         """A file's row and threshold. The pose is that of its largest organ, or worst slice."""
         images, found = images_of(case, self.model), labels_in(case.labels)
-        if self.structures is None:
+        if self.labels is None and self.model.structures is None:
             refuse_ignore_label("it", found)
-        structures = self.structures or (found,)
+        structures = resolve_structures(self.model.summary, self.labels, found)
         maps, rows, threshold = images.labels.numpy(), [0], self.model.threshold
         if images.axis is not None:  # structures fade out towards the ends, but not in between
             held = sum(select_labels(maps, labels).any((1, 2)) * 1 for labels in structures)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shapeloss.shape_model.model import ShapeModel
+from shapeloss.api import ShapeModel
 
 SLICE = ", slice "
 """Stands between a file's name and a slice's number, in the names of a fit."""

@@ -13,6 +13,10 @@ import scipy  # loads its submodules on first use
 
 Box: TypeAlias = tuple[slice, ...]
 
+NEGLIGIBLE_SHARE = 0.005
+"""Pieces and holes below this share of a structure's volume are label noise. Most of KiTS's scans
+have some, and the largest reaches 0.4%."""
+
 
 @dataclass(frozen=True)
 class Pieces:

@@ -85,3 +85,11 @@ def pose_difference(pose: Pose, reference: Pose, radius: Tensor | float) -> Tens
         ],
         dim=1,
     )
+
+
+def read_pose(pose: Pose, like: Tensor, dims: int) -> Pose:
+    """Check that there is one pose for each sample of `like`, and convert them to its type."""
+    expected = [(len(like), dims, dims), (len(like), dims), (len(like),)]
+    if (found := [tuple(part.shape) for part in pose]) != expected:
+        raise ValueError(f"The pose's parts must have the shapes {expected}, but have {found}.")
+    return Pose(*(part.to(like) for part in pose))

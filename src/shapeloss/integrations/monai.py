@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shapeloss._utils.extras import needs_extra
-from shapeloss.shape_model.model import ShapeModel
+from shapeloss.api import ShapeModel
 
 with needs_extra("monai"):
     from monai.config import KeysCollection

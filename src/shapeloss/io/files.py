@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from shapeloss._utils.spacing import spacing_tuple
+from shapeloss.inputs.labels import Image, as_array
 from shapeloss.io.drafts import write_through_draft
 from shapeloss.io.formats import IMAGE_SUFFIXES, MASK_SUFFIXES, format_of
 from shapeloss.io.label_file import LabelFile, blaming
-from shapeloss.io.labels import as_labels, white_of
+from shapeloss.io.labels import copy_labels, white_of
 from shapeloss.io.layers import brightness
-from shapeloss.metrics.masks import Image, as_array, require_one_case
+from shapeloss.metrics.masks import require_one_case
 
 
 def read_mask(
@@ -78,7 +79,7 @@ def write_mask(
     with blaming(path, "write"):
         values = as_array(labels)
         require_one_case(values)
-        values, writer = as_labels(values), format_of(path, MASK_SUFFIXES)
+        values, writer = copy_labels(values), format_of(path, MASK_SUFFIXES)
         if np.abs(values).max() >= 2**31:
             raise ValueError("its labels do not fit in 32 bits. Number them from 1.")
         if (like is None and segment is not None) or (like is not None and spacing is not None):

@@ -13,7 +13,7 @@ import numpy as np
 from shapeloss.geometry.components import bounding_box
 from shapeloss.io.drafts import write_through_draft
 from shapeloss.io.formats import MASK_SUFFIXES, read_stored, suffix_of
-from shapeloss.io.labels import as_labels, refuse_grey_levels
+from shapeloss.io.labels import copy_labels, refuse_grey_levels
 from shapeloss.io.layers import merge_layers, spread_layers
 from shapeloss.io.orientation import Orientation
 from shapeloss.io.segments import (
@@ -90,7 +90,7 @@ class LabelFile:
         with blaming(self.path):
             stored, segments = self.stored, self._segments
             values = merge_segments(stored, segments) if segments else merge_layers(stored)
-            labels = as_labels(self.orientation.apply(values))
+            labels = copy_labels(self.orientation.apply(values))
             refuse_grey_levels(labels)
         return labels
 

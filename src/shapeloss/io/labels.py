@@ -2,19 +2,19 @@
 
 import numpy as np
 
+from shapeloss.inputs.labels import as_labels
+
 WHITES = (255, 65535)
 
-_ROUNDING = 0.05  # what scaling to 8 or 16 bits and back leaves of a whole number
 # Pictures span more grey levels than this; label maps seldom do.
 _NARROW_RANGE = 64
 _FEW_LABELS = 16
 _RAMP_SHARE = 0.15  # scans have about 0.5, and the parcels of a brain at 2 mm under 0.1
 
 
-def as_labels(values: np.ndarray) -> np.ndarray:
+def copy_labels(values: np.ndarray) -> np.ndarray:
     """A new array of integers, as uint8 if they fit."""
-    if values.dtype.kind == "f":
-        values = _rounded(values)
+    values = as_labels(values, "it")
     low, high = int(values.min()), int(values.max())
     return np.array(values, dtype=np.uint8 if low >= 0 and high <= 255 else np.int64, order="C")
 
@@ -27,28 +27,10 @@ def fitting_type(labels: np.ndarray, wanted: np.dtype) -> np.dtype:
     return np.dtype(np.uint8 if ends[0] >= 0 and ends[1] < 256 else np.int32)
 
 
-def labels_in(labels: np.ndarray) -> tuple[int, ...]:
-    """The positive labels of a label map, in order."""
-    return tuple(np.unique(labels[labels > 0]).tolist())
-
-
 def white_of(values: np.ndarray) -> int | None:
     """The value of white, if the mask holds nothing but black and white."""
     high = values.max()
     return int(high) if high in WHITES and ((values == 0) | (values == high)).all() else None
-
-
-def _rounded(values: np.ndarray) -> np.ndarray:
-    if not np.isfinite(values).all() or float(np.abs(values).max()) > 2**53:
-        raise ValueError("it holds NaN, infinite or enormous values, which are no labels.")
-    labels = np.rint(values)
-    fractions = values[np.abs(values - labels) > _ROUNDING]
-    if fractions.size:
-        raise ValueError(
-            f"it holds fractions such as {fractions[0]:.3g}, so it is an image, a probability map "
-            "or an interpolated mask. Threshold it, or resample it by nearest neighbour."
-        )
-    return labels
 
 
 def refuse_grey_levels(labels: np.ndarray) -> None:

@@ -11,13 +11,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from shapeloss._utils.spacing import spacing_tuple
+from shapeloss.fit.label_maps import LabelMap
+from shapeloss.inputs.labels import labels_in, select_labels
 from shapeloss.io.cases import Case, Cases, spacing_of
 from shapeloss.io.label_file import LabelFile
-from shapeloss.io.labels import labels_in, white_of
+from shapeloss.io.labels import white_of
 from shapeloss.io.segments import renumbered
-from shapeloss.shape_model.fit.label_maps import LabelMap
-from shapeloss.shape_model.instances import split_instances
-from shapeloss.shape_model.structures import select_labels
+from shapeloss.organs.instances import split_instances
 
 EMPTY = "empty"
 CUT = "cut by the scan's edge"

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapeloss.io.labels import fitting_type, labels_in
+from shapeloss.inputs.labels import labels_in
+from shapeloss.io.labels import fitting_type
 from shapeloss.io.stored import Stored
 
 _SLICER_FIELD = re.compile(r"Segment(ation|\d+)_")

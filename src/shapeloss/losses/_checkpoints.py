@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.fitted import FittedModel
 
 FORMAT = 3
 # Fits of the same masks on two machines agree to this, and fits of other masks do not.
@@ -55,7 +55,7 @@ class Signature(nn.Module):
 class ModelSignature(Signature):
     """The same for shape models, whose numbers may differ by rounding."""
 
-    def __init__(self, models: Sequence[ShapeModel]) -> None:
+    def __init__(self, models: Sequence[FittedModel]) -> None:
         super().__init__(models=[_fingerprint(model) for model in models])
 
     def _compare(self, stored: dict[str, Any]) -> None:
@@ -75,7 +75,7 @@ def read_facts(state_dict: dict[str, Tensor], prefix: str) -> dict[str, Any] | N
     return None if stored is None else json.loads(bytes(stored.tolist()))
 
 
-def _fingerprint(model: ShapeModel) -> list[float]:
+def _fingerprint(model: FittedModel) -> list[float]:
     """A few numbers that tell one fit from another."""
     frame, basis = model.frame, model.basis
     depth = (frame.truncation - basis.mean).norm().item()

@@ -11,16 +11,15 @@ from shapeloss._utils.checks import Problem
 from shapeloss._utils.module import Module
 from shapeloss._utils.tensors import as_integers, indices
 from shapeloss.distance.soft import straight_through
-from shapeloss.geometry.components import count_topology
-from shapeloss.geometry.exposure import is_cut
+from shapeloss.geometry.components import NEGLIGIBLE_SHARE, count_topology
 from shapeloss.geometry.moments import ball_radius, measure_moments
 from shapeloss.geometry.pose import Pose, pose_difference
 from shapeloss.geometry.sampling import per_sample
 from shapeloss.losses._batch import Batch
 from shapeloss.losses._organs import Organs
 from shapeloss.losses._views import Views, as_images, find_views, take
-from shapeloss.shape_model.limits import NEGLIGIBLE_SHARE
-from shapeloss.shape_model.model import ShapeModel
+from shapeloss.organs.exposure import is_cut
+from shapeloss.shape_model.fitted import FittedModel
 from shapeloss.shape_model.stack import ModelStack, stack_padded
 from shapeloss.shape_model.structures import Structures
 
@@ -265,7 +264,7 @@ def _unite(values: Tensor, labels: Tensor, overlapping: bool) -> Tensor:
     return values.amax(4) if overlapping or values.dtype == torch.bool else values.sum(4)
 
 
-def _most_for_one(model: ShapeModel) -> float:
+def _most_for_one(model: FittedModel) -> float:
     union = model.transformer.reference.cpu().numpy() < 0
     if count_topology(union, NEGLIGIBLE_SHARE)[0] > 1:  # such as both lungs, as one shape
         return math.inf

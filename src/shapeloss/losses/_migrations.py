@@ -15,13 +15,13 @@ from shapeloss.losses._checkpoints import (
     read_facts,
     write_facts,
 )
-from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.fitted import FittedModel
 
 State = dict[str, Tensor]
 
 
 def migrate_models(
-    loss: nn.Module, state: State, prefix: str, models: dict[str, ShapeModel]
+    loss: nn.Module, state: State, prefix: str, models: dict[str, FittedModel]
 ) -> bool:
     """From format 1, which held whole models, to their signatures. Returns whether it was one.
 

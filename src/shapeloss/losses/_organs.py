@@ -4,17 +4,15 @@ import copy
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from shapeloss._utils.checks import Problem
-from shapeloss._utils.logits import read_structure
 from shapeloss._utils.spacing import Spacing
+from shapeloss.inputs.classes import name_structures, resolve_structures
 from shapeloss.losses._batch import Batch
-from shapeloss.shape_model.inputs import in_right_units, spacing_or_default
-from shapeloss.shape_model.model import ShapeModel
-from shapeloss.shape_model.structures import Structures
+from shapeloss.shape_model.fitted import FittedModel
+from shapeloss.shape_model.limits import in_right_units
+from shapeloss.shape_model.structures import Structures, unite
 
-Models: TypeAlias = ShapeModel | Mapping[Any, ShapeModel]
+Models: TypeAlias = FittedModel | Mapping[Any, FittedModel]
 """One model, or `{label or tuple of labels: model}`."""
 
 
@@ -32,7 +30,7 @@ class Organs:
         self.models = [_private_copy(one) for _, one in keyed]
         self.sizes = [one.basis.shape[0] for one in self.models]
         self._named = [
-            _name_structures(key, size) if isinstance(model, Mapping) else None
+            name_structures(key, size) if isinstance(model, Mapping) else None
             for (key, _), size in zip(keyed, self.sizes, strict=True)
         ]
         self.prefixes = ["" if named is None else _prefix(unite(named)) for named in self._named]
@@ -77,13 +75,14 @@ class Organs:
 
     def spacing(self) -> Spacing:
         """The spacing that all the fitted masks had."""
-        return common_spacing([spacing_or_default(model, None) for model in self.models])
+        return common_spacing([model.default_spacing() for model in self.models])
 
     def require_units(self, batch: Batch) -> None:
         """Refuse a spacing at which the image could not show an organ at all."""
 
         def require() -> None:
-            usable = in_right_units(self.models, batch.spacing, batch.raw.shape[2:])
+            limits = [model.limits for model in self.models]
+            usable = in_right_units(limits, batch.spacing, batch.raw.shape[2:])
             batch.require(usable, Problem.UNITS, batch.spacing.amin(1), self.models[0].frame.radius)
 
         batch.share(("units", *[model.frame.radius for model in self.models]), require)
@@ -91,9 +90,8 @@ class Organs:
     def _structures(self, index: int, batch: Batch) -> Structures:
         count, structures = len(batch.classes), self._named[index]
         if structures is None:
-            if self.sizes[index] == count and (batch.sigmoid or count == 1):
-                return batch.classes
-            structures = self.models[index].structures or (unite(batch.classes),)
+            summary, masks = self.models[index].summary, batch.sigmoid or count == 1
+            structures = resolve_structures(summary, None, unite(batch.classes), masks=masks)
         if unite(structures)[-1] > count:
             raise ValueError(
                 f"These logits allow labels from 1 to {count}, but a shape model describes "
@@ -111,24 +109,9 @@ def common_spacing(spacings: list[Any]) -> Spacing:
     return first
 
 
-def unite(structures: Structures) -> tuple[int, ...]:
-    """All their labels, sorted."""
-    return tuple(sorted({label for labels in structures for label in labels}))
-
-
-def _name_structures(key: Any, count: int) -> Structures:
-    if count == 1:
-        return (read_structure(key),)
-    if np.isscalar(key) or len(key) != count:
-        raise ValueError(
-            f"A model of {count} structures needs a key with one entry for each, not {key!r}."
-        )
-    return tuple(read_structure(labels) for labels in key)
-
-
-def _private_copy(model: ShapeModel) -> ShapeModel:
+def _private_copy(model: FittedModel) -> FittedModel:
     """A copy that shares the tensors, which moving it replaces and never overwrites."""
-    if not isinstance(model, ShapeModel):
+    if not isinstance(model, FittedModel):
         raise TypeError(
             f"Expected a ShapeModel, from fit_shape_model or ShapeModel.load, but got a "
             f"{type(model).__name__}."

@@ -9,13 +9,12 @@ from torch import Tensor
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.logits import count_classes
 from shapeloss._utils.tensors import is_readable, strip_metadata
+from shapeloss.inputs.labels import LABEL_TOLERANCE
 
 Require = Callable[..., None]
 
 # Interpolation and softmax overshoot by a rounding error; in half precision, so does a sum.
 _CEILING, _CEILING_OF_SUM = 1 + 1e-5, 1.05
-# Files that scale their values store the label 1 as 0.988, say.
-_LABEL_TOLERANCE = 0.05
 
 
 class Target(NamedTuple):
@@ -72,8 +71,8 @@ def _read_labels(labels: Tensor, classes: int, ignore_index: int, require: Requi
     if labels.is_floating_point():
         given, labels = labels, labels.float().round()
         fractions = (given - labels).abs_()
-        if not _surely_within(fractions, _LABEL_TOLERANCE):
-            require(fractions <= _LABEL_TOLERANCE, Problem.FRACTION, given)
+        if not _surely_within(fractions, LABEL_TOLERANCE):
+            require(fractions <= LABEL_TOLERANCE, Problem.FRACTION, given)
     elif labels.dtype in (torch.uint16, torch.uint32, torch.uint64):
         labels = labels.long()  # torch stores these types, but hardly computes in them
     if not 0 <= ignore_index < classes and _surely_within(labels, classes - 1):

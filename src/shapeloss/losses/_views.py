@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from shapeloss._utils.tensors import as_integers, is_readable, numbers
-from shapeloss.geometry.regions import CELLS, nearest_instance
 from shapeloss.losses._batch import Batch
+from shapeloss.organs.regions import CELLS, nearest_instance
 
 # A box's cells along each axis: about as fine as a model's own grid. A larger organ is subsampled.
 _SIDE = {2: 128, 3: 40}

@@ -10,8 +10,9 @@ from shapeloss._utils.tensors import average
 from shapeloss.geometry.moments import Moments, central_moments, measure_moments, moment_difference
 from shapeloss.geometry.pose import parameter_names
 from shapeloss.losses._batch import Batch, Request
-from shapeloss.losses._organs import Models, unite
+from shapeloss.losses._organs import Models
 from shapeloss.losses._term import Measured, Norm, SegmentationLoss, magnitude, read_norm
+from shapeloss.shape_model.structures import unite
 
 # A class has no pose to speak of until it fills a cube of this many voxels a side.
 _LEAST_SIDE = 4

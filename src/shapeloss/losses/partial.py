@@ -1,10 +1,9 @@
 """Training on clicks, scribbles or a few slices. The method is this library's own."""
 
-from numbers import Integral
-
 import torch
 from torch import Tensor, nn
 
+from shapeloss._utils.errors import read_count
 from shapeloss._utils.module import snapshot
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import softplus
@@ -12,7 +11,7 @@ from shapeloss.losses._batch import Batch, Request
 from shapeloss.losses._classes import weigh_classes
 from shapeloss.losses._organs import Models, Organs
 from shapeloss.losses._term import SegmentationLoss, advance_ramp
-from shapeloss.shape_model.teaching.teacher import Teacher
+from shapeloss.matching.teaching.teacher import Teacher
 
 
 class PartialLabelLoss(SegmentationLoss):
@@ -73,8 +72,7 @@ class PartialLabelLoss(SegmentationLoss):
             raise ValueError(
                 f"weight and ramp_steps must be 0 or more, but are {weight} and {ramp_steps}."
             )
-        if instances is not None and not (isinstance(instances, Integral) and instances >= 1):
-            raise ValueError(f"instances must be a whole number from 1 up, but is {instances!r}.")
+        instances = read_count("instances", instances)
         self.weight, self.ramp_steps, self.instances = weight, ramp_steps, instances
         self.teachers = nn.ModuleList(Teacher(m, int(instances or m.instances)) for m in models)
         self.register_state("steps", torch.zeros((), dtype=torch.long))

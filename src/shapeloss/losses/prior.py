@@ -1,13 +1,13 @@
 """A loss that needs no labels."""
 
 import math
-from numbers import Integral
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shapeloss._utils.errors import read_count
 from shapeloss._utils.logits import require_logits
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import count_voxels
@@ -16,9 +16,9 @@ from shapeloss.losses._batch import Batch, TwoHeadedOutput
 from shapeloss.losses._migrations import migrate_models
 from shapeloss.losses._organs import Models, Organs
 from shapeloss.losses._term import SegmentationLoss, advance_ramp
-from shapeloss.shape_model.matching import match_shape
-from shapeloss.shape_model.model import ShapeModel
-from shapeloss.shape_model.organs import LARGE, NARROWEST
+from shapeloss.matching.search import match_shape
+from shapeloss.organs.finder import LARGE, NARROWEST
+from shapeloss.shape_model.fitted import FittedModel
 
 # Up to this distance from the match, in truncations, a voxel may be either; at twice that it counts
 # in full.
@@ -87,8 +87,7 @@ class ShapePriorLoss(SegmentationLoss):
             raise ValueError(
                 f"weight and ramp_steps must be 0 or more, but are {weight} and {ramp_steps}."
             )
-        if instances is not None and not (isinstance(instances, Integral) and instances >= 1):
-            raise ValueError(f"instances must be a whole number from 1 up, but is {instances}.")
+        instances = read_count("instances", instances)
         self.weight, self.ramp_steps, self.instances = weight, ramp_steps, instances
         self.register_state("steps", torch.zeros((), dtype=torch.long))
 
@@ -127,7 +126,7 @@ class ShapePriorLoss(SegmentationLoss):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
-def _implausibility(model: ShapeModel, log_odds: Tensor, spacing: Tensor, most: int) -> Tensor:
+def _implausibility(model: FittedModel, log_odds: Tensor, spacing: Tensor, most: int) -> Tensor:
     """The cost `(B,)` of each structure's log-odds `(B, C, *S)`, per organ."""
     match, organs = _match_organs(model, log_odds.detach(), spacing, most)
     voxel = spacing.prod(1) / model.frame.volume
@@ -140,7 +139,7 @@ def _implausibility(model: ShapeModel, log_odds: Tensor, spacing: Tensor, most: 
 
 
 def _match_organs(
-    model: ShapeModel, log_odds: Tensor, spacing: Tensor, most: int
+    model: FittedModel, log_odds: Tensor, spacing: Tensor, most: int
 ) -> tuple[Tensor, Tensor]:
     """The maps of up to `most` organs together, and their number `(B,)`.
 

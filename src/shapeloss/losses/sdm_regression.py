@@ -6,7 +6,7 @@ from torch import Tensor
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import per_channel
 from shapeloss.losses._batch import Batch
-from shapeloss.losses._organs import Models, Organs, unite
+from shapeloss.losses._organs import Models, Organs
 from shapeloss.losses._term import (
     Measured,
     Norm,
@@ -15,6 +15,7 @@ from shapeloss.losses._term import (
     read_norm,
     read_reach,
 )
+from shapeloss.shape_model.structures import unite
 
 # What a voxel beyond the band counts for. Far voxels outnumber near ones by about its inverse.
 _FAR_WEIGHT = 0.02

@@ -9,15 +9,14 @@ from torch import Tensor
 
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.spacing import Spacing
-from shapeloss._utils.tensors import autocast_off, average
+from shapeloss._utils.tensors import autocast_off, average, read_maps
 from shapeloss.geometry.pose import parameter_names
 from shapeloss.losses._batch import Batch, Request, TwoHeadedOutput
 from shapeloss.losses._encoder import Align, Encoder
 from shapeloss.losses._migrations import migrate_models
 from shapeloss.losses._organs import Models
 from shapeloss.losses._term import Measured, Norm, SegmentationLoss, magnitude, read_norm
-from shapeloss.shape_model.inputs import read_maps
-from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.fitted import FittedModel
 from shapeloss.shape_model.structures import Structures
 
 Feature: TypeAlias = Literal["pose", "modes"]
@@ -222,7 +221,7 @@ class ShapeFeatureLoss(SegmentationLoss):
 def shape_feature_loss(
     sdm: Tensor,
     target_sdm: Tensor,
-    model: ShapeModel,
+    model: FittedModel,
     *,
     spacing: Spacing | None = None,
     norm: Norm = "l1",
@@ -231,7 +230,7 @@ def shape_feature_loss(
     return ShapeFeatureLoss(model, norm=norm)(sdm, target_sdm, spacing=spacing)
 
 
-def _describe(model: ShapeModel, feature: Feature, power: int) -> list[tuple[str, int, float]]:
+def _describe(model: FittedModel, feature: Feature, power: int) -> list[tuple[str, int, float]]:
     """Each value's name, its column among the model's differences, and its weight, of mean 1.
 
     A mode's weight is its standard deviation to the `power`.

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shapeloss.geometry.components import Pieces, count_topology, find_pieces
-from shapeloss.metrics.masks import Image, as_mask, as_masks, flat_axes, require_one_case
+from shapeloss.inputs.labels import Image
+from shapeloss.metrics.masks import as_mask, as_masks, flat_axes, require_one_case
 
 
 class Topology(NamedTuple):

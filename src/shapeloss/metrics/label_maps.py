@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shapeloss._utils.spacing import Spacing, spacing_tuple
-from shapeloss.geometry.components import Box, bounding_box, grow_box
+from shapeloss.geometry.components import NEGLIGIBLE_SHARE, Box, bounding_box, grow_box
+from shapeloss.inputs.labels import Image
 from shapeloss.metrics.components import Topology, topology
-from shapeloss.metrics.masks import Image, as_label_maps, require_one_case
+from shapeloss.metrics.masks import as_label_maps, require_one_case
 from shapeloss.metrics.overlap import dice
 from shapeloss.metrics.surface import (
     REACH,
@@ -17,7 +18,6 @@ from shapeloss.metrics.surface import (
     share_within,
     summarize,
 )
-from shapeloss.shape_model.limits import NEGLIGIBLE_SHARE
 
 DEFAULT_TOLERANCE = 2.0
 """In millimetres, two or three voxels of a usual CT scan."""

@@ -1,49 +1,21 @@
 """Boolean masks, from what users hold and from a network's scores."""
 
-from typing import TypeAlias
-
 import numpy as np
-from torch import Tensor
 
-from shapeloss._utils.tensors import strip_metadata, to_float32
-
-Image: TypeAlias = np.ndarray | Tensor
-
-
-def as_array(image: Image) -> np.ndarray:
-    """Bring an image to the host."""
-    if not isinstance(image, Tensor):
-        return np.asarray(image)
-    return (to_float32(image) if image.is_floating_point() else strip_metadata(image)).numpy(
-        force=True
-    )
-
-
-def as_whole_numbers(image: Image, name: str) -> np.ndarray:
-    """A mask or a label map. Scores are refused, since nearly all of them are not zero."""
-    values = as_array(image)
-    if values.dtype.kind != "f":
-        return values
-    whole = np.isfinite(values) & (values == values.round())
-    if not whole.all():
-        raise ValueError(
-            f"{name} must be a mask, but holds {values[~whole][0]:g}. "
-            "Threshold scores first, for instance with `> 0.5` or otsu_mask."
-        )
-    return values.astype(np.int64)
+from shapeloss.inputs.labels import Image, as_array, as_labels
 
 
 def as_mask(image: Image, name: str) -> np.ndarray:
     """The foreground of a mask."""
-    values = as_whole_numbers(image, name)
+    values = as_labels(image, name)
     return values if values.dtype == bool else values > 0
 
 
 def as_label_maps(prediction: Image, target: Image) -> tuple[np.ndarray, np.ndarray]:
     """Two arrays of one shape. Where the target is negative, as -100 is, neither holds a label."""
     predicted, truth = (
-        as_whole_numbers(prediction, "prediction"),
-        as_whole_numbers(target, "target"),
+        as_labels(prediction, "prediction"),
+        as_labels(target, "target"),
     )
     if predicted.shape != truth.shape:
         raise ValueError(

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shapeloss._utils.spacing import Spacing, spacing_tuple
-from shapeloss.metrics.masks import Image, as_mask, as_masks
+from shapeloss.inputs.labels import Image
+from shapeloss.metrics.masks import as_mask, as_masks
 
 
 def dice(prediction: Image, target: Image, region: Image | None = None) -> float:

@@ -7,7 +7,8 @@ import numpy as np
 
 from shapeloss._utils.spacing import Spacing, spacing_tuple
 from shapeloss.geometry.components import bounding_box, grow_box
-from shapeloss.metrics.masks import Image, as_array, as_masks, flat_axes, require_one_case
+from shapeloss.inputs.labels import Image, as_array
+from shapeloss.metrics.masks import as_masks, flat_axes, require_one_case
 
 REACH = 16
 """How many voxels beyond the masks their surfaces are followed into what is ignored."""

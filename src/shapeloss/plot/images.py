@@ -9,8 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 
 from shapeloss._utils.spacing import spacing_tuple
+from shapeloss.api import ShapeModel
 from shapeloss.distance import signed_distance
-from shapeloss.metrics.masks import Image, as_array, as_whole_numbers, require_one_case
+from shapeloss.inputs.labels import Image, as_array, as_labels, select_labels
+from shapeloss.metrics.masks import require_one_case
 from shapeloss.plot.modes import central_section
 from shapeloss.plot.style import (
     GREY,
@@ -25,9 +27,6 @@ from shapeloss.plot.style import (
     outline,
     several_axes,
 )
-from shapeloss.shape_model.inputs import spacing_or_default
-from shapeloss.shape_model.model import ShapeModel
-from shapeloss.shape_model.structures import select_labels
 
 _ZOOM = 3
 
@@ -158,7 +157,7 @@ def standard_view(
     layers[0, 0] -= float(scan.min())
     layers = F.pad(layers, [1, 1] * scan.ndim).to(model.basis.mean.device)
     layers, organ = layers.split([1 + len(shown), len(parts)], 1)
-    steps = spacing_or_default(model, spacing)
+    steps = model.default_spacing() if spacing is None else spacing
     pose = model.encode(signed_distance(organ, spacing=steps), spacing=steps).pose
     view, *shares = as_array(model.standardize(layers, pose, spacing=steps, zoom=_ZOOM)[0])
 
@@ -177,7 +176,7 @@ def _read_case(image: Image, **masks: Image) -> tuple[np.ndarray, dict[str, np.n
     """A scan and its label maps. Beside a boolean mask, or as 1 beside 255, all are masks."""
     scan = as_array(image)
     require_one_case(scan)
-    read = {name: as_whole_numbers(mask, name) for name, mask in masks.items()}
+    read = {name: as_labels(mask, name) for name, mask in masks.items()}
     for name, mask in read.items():
         if mask.shape != scan.shape:
             raise ValueError(f"The {name} has the shape {mask.shape}, but the image {scan.shape}.")

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from shapeloss.api import ShapeModel
 from shapeloss.plot.style import (
     BLUE,
     GREY,
@@ -19,7 +20,6 @@ from shapeloss.plot.style import (
     one_axes,
     outline,
 )
-from shapeloss.shape_model.model import ShapeModel
 from shapeloss.shape_model.neighbours import paint_labels, reconcile
 from shapeloss.shape_model.structures import name_structure
 

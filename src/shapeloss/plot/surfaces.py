@@ -10,9 +10,9 @@ from mpl_toolkits.mplot3d.art3d import Poly3DCollection
 from scipy import ndimage
 from skimage.measure import marching_cubes
 
+from shapeloss.api import ShapeModel
 from shapeloss.plot.modes import in_sigmas, shape_along, structure_colours
 from shapeloss.plot.style import BLUE, ORANGE, several_axes
-from shapeloss.shape_model.model import ShapeModel
 
 _COLOURS = LinearSegmentedColormap.from_list("displacement", [BLUE, "#f1eee9", ORANGE])
 # Displacements of this share of the organ's radius get the full colour.

@@ -1,1 +1,1 @@
-"""The shape model, its spatial transformer and its file format."""
+"""A fitted model as data: its frame, STN, PCA and statistics, and the file that holds them."""

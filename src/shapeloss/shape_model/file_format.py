@@ -17,6 +17,7 @@ from torch import Tensor
 from shapeloss._utils.files import write_atomically
 from shapeloss.shape_model.alignment import SpatialTransformer
 from shapeloss.shape_model.frame import Frame
+from shapeloss.shape_model.migrations import complete_summary, from_format_1
 from shapeloss.shape_model.pca import ShapeBasis
 from shapeloss.shape_model.pose_network import PoseNetwork
 from shapeloss.shape_model.summary import FitSummary
@@ -29,8 +30,6 @@ CONVENTIONS = (
     "model's frame to the image, x = scale * rotation @ u + translation, between grid centres."
 )
 _PER_ORGAN = ("rotations", "translations", "scales", "overlaps", "held_out_dice", "held_out_scores")
-# No distance map or network weight holds this many bytes of zeros in a row. A lost sector does.
-_LOST_BYTES = 256
 
 Parts = tuple[SpatialTransformer, ShapeBasis, FitSummary]
 
@@ -67,7 +66,7 @@ def read_model(path: str | os.PathLike[str]) -> Parts:
             _check_format(path, metadata)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if metadata["version"] == "1":
-            metadata = _from_format_1(metadata, tensors)
+            metadata = from_format_1(metadata, tensors)
         elif metadata.pop("sha256") != _checksum(metadata, tensors):
             raise RuntimeError("its checksum does not match")
         parts = _assemble(metadata, tensors)
@@ -100,22 +99,6 @@ def _check_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> Non
         )
 
 
-def _from_format_1(metadata: dict[str, str], tensors: dict[str, Tensor]) -> dict[str, str]:
-    """Format 1 has no checksum, so look for damage in what every fit guarantees."""
-    modes, rotations = tensors["basis.modes"].flatten(1).double(), tensors["summary.rotations"]
-    lengths = modes.norm(dim=1)
-    if ((lengths - 1).abs() > 1e-4).logical_and(modes.any(1)).any():
-        raise RuntimeError("its modes are not of unit length")
-    positive = [tensors["basis.deviations"], tensors["summary.scales"], rotations.norm(dim=2)]
-    dense = [t for name, t in tensors.items() if name.startswith(("transformer.", "basis.mean"))]
-    if any((t <= 0).any() for t in positive) or any(
-        bytes(_LOST_BYTES) in tensor.numpy().tobytes() for tensor in dense
-    ):
-        raise RuntimeError("part of it is zeroed")
-    facts = {name: json.loads(metadata[name]) for name in ("spacing", "names")}
-    return metadata | {"summary": json.dumps(facts)}
-
-
 def _check_parts(parts: Parts, tensors: dict[str, Tensor]) -> None:
     transformer, basis, summary = parts
     frame, count = transformer.frame, len(summary.names)
@@ -145,8 +128,9 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor]) -> Parts:
     transformer = SpatialTransformer(frame, reference, parts=parts, network=network, origin=origin)
     transformer.load_state_dict(state, assign=True)
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in under("summary.").items()}
-    summary = FitSummary(**_read_fields(metadata["summary"]) | arrays)
-    return transformer, ShapeBasis(**under("basis."), dims=frame.dims), summary
+    basis = ShapeBasis(**under("basis."), dims=frame.dims)
+    facts = complete_summary(_read_fields(metadata["summary"]) | arrays, frame, basis.mean.numpy())
+    return transformer, basis, FitSummary(**facts)
 
 
 def _read_fields(text: str) -> dict[str, Any]:

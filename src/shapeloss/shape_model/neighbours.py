@@ -54,7 +54,6 @@ def reconcile(sdm: Tensor, summary: FitSummary, truncation: float) -> Tensor:
 
 def _walls_between(summary: FitSummary, apart: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
     """Each structure with a hole, and two of its neighbours that do not usually touch."""
-    assert summary.holes is not None
     return [
         (wall, first, second)
         for wall, beside in enumerate(summary.neighbours)

@@ -58,10 +58,15 @@ class OrientationSearch(nn.Module):
         # Measured from the plateau, the maps are mostly zero, and the sums keep their precision.
         view = self.frame.truncation - view
         templates = self.frame.truncation - templates.to(view.dtype)
-        best = (2 * view.flatten(1) @ templates.mT - templates.square().sum(1)).argmax(1)
+        best = closest_template(view.flatten(1), templates)
         expected, inside = self.templates[best] < 0, view.amax(1) > self.frame.truncation
         covered = (expected & inside).sum(1) / expected.sum(1).clamp(min=1)
         return axes @ self.rotations[best].to(axes.dtype), covered
+
+
+def closest_template(views: Tensor, templates: Tensor) -> Tensor:
+    """For each of `views` `(B, N)`, the nearest of `templates` `(R, N)` in squared distance."""
+    return (2 * views @ templates.mT - templates.square().sum(1)).argmax(1)
 
 
 def _candidates(dims: int) -> Tensor:

@@ -36,3 +36,8 @@ class ShapeBasis(nn.Module):
         """Eq. 1, `y = ȳ + Wb`: from `(B, K)` to `(B, C, *G)`."""
         change = coefficients @ self.modes.flatten(1).to(coefficients.dtype)
         return self.mean.to(change.dtype) + change.view(len(coefficients), *self.shape)
+
+    def scaled(self) -> tuple[Tensor, Tensor]:
+        """The mean `(C, *G)`, and the modes `(K, C, *G)`, each one standard deviation long."""
+        modes = self.modes.flatten(1) * self.deviations[:, None]
+        return self.mean.view(self.shape), modes.view(-1, *self.shape)

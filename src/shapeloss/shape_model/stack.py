@@ -21,7 +21,7 @@ from shapeloss.geometry.pose import Pose, parameter_names, pose_from_parameters
 from shapeloss.geometry.rotation import rotation_matrix
 from shapeloss.geometry.sampling import Grid, centred_positions, per_sample, resample_distances
 from shapeloss.shape_model.alignment import NETWORK_PASSES, occupancy
-from shapeloss.shape_model.model import ShapeModel
+from shapeloss.shape_model.fitted import FittedModel
 
 
 class Frames(NamedTuple):
@@ -53,7 +53,7 @@ class ModelStack(Module):
     _template_norms: Tensor  # (M, rotations)
     _rotations: Tensor  # (rotations, D, D)
 
-    def __init__(self, models: list[ShapeModel]) -> None:
+    def __init__(self, models: list[FittedModel]) -> None:
         super().__init__()
         self.models, self.dims = models, models[0].frame.dims
         with torch.inference_mode(False):  # an inference tensor could never train
@@ -170,7 +170,7 @@ def stack_padded(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
     return torch.stack(padded)
 
 
-def _tables(models: list[ShapeModel]) -> dict[str, Tensor]:
+def _tables(models: list[FittedModel]) -> dict[str, Tensor]:
     rows = [_describe(model) for model in models]
     tables = {name: stack_padded([row[name].float() for row in rows]) for name in rows[0]}
     return tables | {
@@ -182,7 +182,7 @@ def _tables(models: list[ShapeModel]) -> dict[str, Tensor]:
     }
 
 
-def _describe(model: ShapeModel) -> dict[str, Tensor]:
+def _describe(model: FittedModel) -> dict[str, Tensor]:
     frame, basis, transformer = model.frame, model.basis, model.transformer
     search, structures = transformer.search, basis.shape[0]
     facts = vars(frame) | vars(model.limits)

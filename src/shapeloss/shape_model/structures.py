@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from shapeloss._utils.logits import read_structure
 
 Structures: TypeAlias = tuple[tuple[int, ...], ...]
@@ -35,9 +33,6 @@ def name_structure(labels: Sequence[int]) -> str:
     return f"label{'s' * (len(labels) > 1)} {'+'.join(map(str, labels))}"
 
 
-def select_labels(labels: np.ndarray, chosen: Iterable[int]) -> np.ndarray:
-    """Where a label map holds one of `chosen`. Unlike `np.isin`, it makes no wider copy."""
-    mask = np.zeros_like(labels, bool)
-    for label in chosen:
-        mask |= labels == label
-    return mask
+def unite(structures: Structures) -> tuple[int, ...]:
+    """All their labels, sorted."""
+    return tuple(sorted({label for labels in structures for label in labels}))

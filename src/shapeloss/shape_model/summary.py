@@ -1,6 +1,6 @@
 """What a fit learnt about its masks, beyond the shapes themselves."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +13,7 @@ class FitSummary:
 
     "Held out" means under a PCA fitted without the organ's fifth of the data. The alignment is
     shared, and Dice is measured on the model's grid. Files of format 1 hold nothing after
-    `held_out_scores`, so there those attributes are `None` or empty.
+    `held_out_scores`. Loading fills those attributes from the mean shape, or with zeros.
 
     Attributes:
         spacing: The masks' common spacing, or `None` if they differed.
@@ -57,22 +57,22 @@ class FitSummary:
     overlaps: np.ndarray
     held_out_dice: np.ndarray
     held_out_scores: np.ndarray
-    structures: Structures | None = None
-    labels: tuple[int, ...] | None = None
-    neighbours: tuple[tuple[int, ...], ...] = ((),)
-    instances: int = 1
-    axes: str | None = None
-    spacing_per_mask: bool = False
-    left_out: dict[str, str] = field(default_factory=dict)
-    notes: dict[str, str] = field(default_factory=dict)
-    sources: np.ndarray | None = None
-    sides: np.ndarray | None = None
-    organ_counts: np.ndarray | None = None
-    extents: np.ndarray | None = None
-    volumes: np.ndarray | None = None
-    pieces: np.ndarray | None = None
-    holes: np.ndarray | None = None
-    occupancy: np.ndarray | None = None
-    structure_dice: np.ndarray | None = None
-    unusual_rows: np.ndarray | None = None
-    unusual_sections: np.ndarray | None = None
+    structures: Structures | None
+    labels: tuple[int, ...]
+    neighbours: tuple[tuple[int, ...], ...]
+    instances: int
+    axes: str | None
+    spacing_per_mask: bool
+    left_out: dict[str, str]
+    notes: dict[str, str]
+    sources: np.ndarray
+    sides: np.ndarray
+    organ_counts: np.ndarray
+    extents: np.ndarray
+    volumes: np.ndarray
+    pieces: np.ndarray
+    holes: np.ndarray
+    occupancy: np.ndarray
+    structure_dice: np.ndarray
+    unusual_rows: np.ndarray
+    unusual_sections: np.ndarray

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapeloss.geometry.components import count_topology
-from shapeloss.shape_model.limits import NEGLIGIBLE_SHARE
 from shapeloss.shape_model.summary import FitSummary
 
 # A count is a rule if this share of the fitted organs keep to it. Walls in cardiac MRI are closed
@@ -52,25 +50,13 @@ class Topology(NamedTuple):
     holes: tuple[Count, ...]
 
     @classmethod
-    def of(cls, summary: FitSummary, mean: np.ndarray) -> "Topology":
-        """Read a summary. One of format 1 has no counts, so those of the `mean` map stand in."""
-        if summary.pieces is None or summary.holes is None or summary.organ_counts is None:
-            organs = len(summary.names)
-            pieces, holes = count_topology(mean < 0, NEGLIGIBLE_SHARE)
-            # A mean shows the holes that all organs share, but not those that only some have.
-            unsure = _count([holes] * organs + [holes + 1] * (organs // 2))
-            return cls(
-                _count([1] * organs), (_count([max(pieces, 1)] * organs),) * 2, (unsure,) * 2
-            )
-        present = summary.pieces > 0
-        return cls(
-            _count(summary.organ_counts),
-            tuple(map(_count, summary.pieces.T)),
-            tuple(
-                _count(row[shown]) for row, shown in zip(summary.holes.T, present.T, strict=True)
-            ),
-        )
+    def of(cls, summary: FitSummary) -> "Topology":
+        """Read a summary. Organs that lack a structure say nothing about its holes."""
+        pieces, holes = (tuple(map(_count, part.T)) for part in (summary.pieces, summary.holes))
+        for own, hollow in zip(pieces, holes, strict=True):
+            hollow.frequencies[0] -= own.frequencies[0]
+        return cls(_count(summary.organ_counts), pieces, holes)
 
 
-def _count(values: np.ndarray | list[int]) -> Count:
+def _count(values: np.ndarray) -> Count:
     return Count(np.bincount(values, minlength=1))

@@ -46,10 +46,9 @@ class UsualPose(NamedTuple):
 
 def find_usual_poses(summary: FitSummary, radius: float) -> tuple[UsualPose, ...]:
     """Group the fitted poses by instance, then by rotation, commonest first."""
-    sides = np.zeros(len(summary.names), int) if summary.sides is None else summary.sides
     poses = []
-    for instance in np.unique(sides).tolist():
-        rows = np.flatnonzero(sides == instance)
+    for instance in np.unique(summary.sides).tolist():
+        rows = np.flatnonzero(summary.sides == instance)
         alike = _angles(summary.rotations[rows], summary.rotations[rows]) < _SAME_ROTATION
         for rank in itertools.count():
             members = alike[alike.sum(1).argmax()].copy()

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from shapeloss.fit.label_maps import LabelMap
 from shapeloss.geometry.components import Box, grow_box
+from shapeloss.inputs.labels import select_labels
 from shapeloss.integrations.nnunet.labels import PADDING, Labels
-from shapeloss.shape_model.fit.label_maps import LabelMap
-from shapeloss.shape_model.instances import split_instances
-from shapeloss.shape_model.structures import select_labels
+from shapeloss.organs.instances import split_instances
 
 
 class Sight(Enum):

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from shapeloss.api import ShapeModel
+from shapeloss.fit.pipeline import fit_shape_model
+from shapeloss.fit.selection import TooFewOrgans
 from shapeloss.integrations.nnunet.census import Census, Sight
 from shapeloss.integrations.nnunet.labels import Labels, name_of
-from shapeloss.shape_model.fit.pipeline import fit_shape_model
-from shapeloss.shape_model.fit.selection import TooFewOrgans
-from shapeloss.shape_model.model import ShapeModel
 
 # Fewer organs hardly show how one varies. More cases add little to a few dozen modes.
 MIN_ORGANS, MAX_CASES = 4, 300

@@ -11,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from shapeloss._utils.extras import needs_extra
+from shapeloss.api import ShapeModel
 from shapeloss.integrations.nnunet.census import Census
 from shapeloss.integrations.nnunet.checkpoint import count_models, save_with
 from shapeloss.integrations.nnunet.labels import Labelling, Labels, name_of
@@ -19,7 +20,6 @@ from shapeloss.integrations.nnunet.models import MAX_CASES, fit_models, load_mod
 from shapeloss.integrations.nnunet.network import TwoHeadedUNet
 from shapeloss.losses._term import Loss
 from shapeloss.losses.shape import ShapeLoss
-from shapeloss.shape_model.model import ShapeModel
 
 with needs_extra("nnunet"):
     from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer

@@ -1,0 +1,1 @@
+"""Telling the organs of an image apart, and measuring each against a model."""
