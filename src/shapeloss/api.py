@@ -10,8 +10,9 @@ from shapeloss._utils.tensors import autocast_off
 from shapeloss.inputs.classes import Labels
 from shapeloss.shape_model.fitted import FittedModel
 from shapeloss.tasks.complete.pipeline import Completion
-from shapeloss.tasks.refine.batch import refine_batch
+from shapeloss.tasks.refine.pipeline import refine_batch
 from shapeloss.tasks.refine.report import RefineReport
+from shapeloss.tasks.refine.settings import Refining
 from shapeloss.tasks.score import ScoreReport, explain_batch
 
 _HOST = torch.device("cpu")
@@ -93,7 +94,9 @@ class ShapeModel(FittedModel):
             A prediction of the same kind and shape, on the same device. Labels keep their type,
             logits and probabilities are float32 at least, and a `MetaTensor` keeps its metadata.
         """
-        refined, reports = refine_batch(self.on(_HOST), prediction, spacing, labels, strength)
+        refined, reports = refine_batch(
+            self.on(_HOST), prediction, spacing, labels, strength, Refining()
+        )
         return (refined, reports) if report else refined
 
     def score(

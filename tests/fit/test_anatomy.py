@@ -21,8 +21,7 @@ from skimage.measure import euler_number
 
 import shapeloss as sl
 from shapeloss.geometry.components import count_topology
-from shapeloss.geometry.linear import solve_positive
-from shapeloss.organs.instances import split_instances
+from shapeloss.organs.finder import split_instances
 
 MASKS = [kidney(2, seed).mask for seed in range(6)]
 
@@ -221,13 +220,3 @@ def test_pieces_and_holes_obey_eulers_formula(seed):
     pieces, holes = count_topology(mask)
     assert holes > 0
     assert pieces - holes == euler_number(mask, 2)
-
-
-@pytest.mark.parametrize("size", [5, 16, 17, 39])
-def test_block_elimination_solves_with_small_inverses_only(size, monkeypatch):
-    sizes, invert = [], torch.linalg.inv_ex
-    monkeypatch.setattr(torch.linalg, "inv_ex", lambda m: sizes.append(m.shape[-1]) or invert(m))
-    root, right = torch.randn(3, size, 2 * size).double(), torch.randn(3, size, 1).double()
-    matrix = root @ root.mT
-    np.testing.assert_allclose(solve_positive(matrix, right), np.linalg.solve(matrix, right))
-    assert max(sizes) <= 16

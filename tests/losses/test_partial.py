@@ -7,7 +7,8 @@ from phantoms import SPACING, dice, kidney_masks
 
 import shapeloss as sl
 from shapeloss.demo.unet import UNet
-from shapeloss.matching.teaching.teacher import Teacher
+from shapeloss.matching.settings import Teaching
+from shapeloss.matching.teacher import Teacher
 
 
 def one_hot(labels, classes=4):
@@ -17,11 +18,11 @@ def one_hot(labels, classes=4):
 
 def lesson(model, predicted, labels, *, spacing=(1.0, 1.0), instances=1, calls=0):
     """The taught label map, -1 where none holds. The network's log-odds are a modest ±1.5."""
-    teacher, classes = Teacher(model, instances), model.basis.shape[0] + 1
+    teacher, classes = Teacher(model, instances, Teaching()), model.basis.shape[0] + 1
     odds, truth = 3 * one_hot(predicted, classes)[:, 1:] - 1.5, one_hot(labels, classes)[:, 1:]
     steps = torch.tensor(spacing).expand(len(labels), -1)
     for call in range(calls + 1):
-        masks, holds = teacher(odds, truth, labels[:, None] >= 0, steps, call < calls)
+        masks, holds, _ = teacher(odds, truth, labels[:, None] >= 0, steps, call < calls)
     taught = torch.cat([1 - masks.sum(1, keepdim=True), masks], 1).argmax(1)
     return taught.masked_fill(~holds[:, 0], -1)
 
@@ -164,7 +165,7 @@ def test_the_masks_of_the_fit_are_neither_grown_nor_shrunk(structures):
 
 def test_a_network_that_copies_its_lessons_keeps_the_volume_of_the_masks(model_3d):
     masks = kidney_masks(3, range(8)).float()
-    teacher, predicted = Teacher(model_3d, 1), masks
+    teacher, predicted = Teacher(model_3d, 1, Teaching()), masks
     spacing, labels = torch.tensor(SPACING[3]).expand(8, -1), clicked(masks.long(), 1)
     for _ in range(80):
         taught = teacher(3 * predicted - 1.5, (labels > 0).float(), labels >= 0, spacing, True)

@@ -188,7 +188,7 @@ def test_the_tip_of_a_second_organ_at_the_border_stays_unless_it_is_weak(model_2
     logits = logits_of(cut)
     refined, (report,) = model_2d.refine(logits, report=True)
     assert dice(refined[..., start:] > 0, cut[..., start:]) > 0.9
-    assert "kept 1 piece at the border" in str(report)
+    assert [note.code for note in report.notes] == ["kept_piece"]
     assert not model_2d.refine(F.pad(cut, [0, 5]))[..., start:].any()
     logits[..., start:] = logits[..., start:].clamp(max=1)
     assert (model_2d.refine(logits)[..., start:] < 0).all()
@@ -372,18 +372,6 @@ def test_two_ends_that_may_join_beyond_the_border_both_stay(model_2d, device):
     labels[..., -6:-1, 2:9] = True
     assert torch.equal(model_2d.refine(labels), labels)
     assert not model_2d.refine(F.pad(labels, [0, 0, 0, 5]))[..., 2:9].any()
-
-
-def test_a_structure_that_may_be_absent_is_not_invented(heart_model, device):
-    masks = hearts(2, range(30))
-    masks[:2][masks[:2] == 1] = 2
-    options = {"spacing": SPACING[2], "pose": "moments", "cells": 1000, "progress": False}
-    model = sl.fit_shape_model(masks, structures=[1, 2, 3], modes=1, **options)
-    truth = hearts(2, [100], device)
-    logits = one_hot(truth)
-    logits[:, 2:3][truth == 1] = 4 + torch.rand((truth == 1).sum(), device=device)
-    assert (heart_model.refine(logits).argmax(1) == 1).any()
-    assert not (model.refine(logits).argmax(1) == 1).any()
 
 
 @pytest.mark.parametrize("certainty", [0.7, 0.2])

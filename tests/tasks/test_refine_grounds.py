@@ -1,6 +1,5 @@
-"""Weak logits alone move no outline: the network must doubt it, and the model object to it."""
+"""Weak logits alone move no outline: the network must doubt it, and the model match it."""
 
-import itertools
 import math
 
 import numpy as np
@@ -11,7 +10,6 @@ from phantoms import SHAPE, SPACING, hearts, kidney_masks
 from scipy import ndimage
 
 import shapeloss as sl
-from shapeloss.tasks.refine.scale import logit_scale
 
 
 def masks_of(labels):
@@ -55,29 +53,14 @@ def test_a_part_with_smaller_logits_is_corrected_and_keeps_its_scale(heart_model
     assert changes[1] < 2 * changes[0]
 
 
-@pytest.mark.parametrize("shape", [(7, 6), (4, 5, 3)])
-def test_the_scale_is_the_weakest_maximum_of_a_slice_or_an_orthant(shape):
-    margins = np.random.default_rng(0).random(shape, np.float32) ** 4
-    envelope = np.empty_like(margins)
-    for voxel in np.ndindex(shape):
-        orthants = itertools.product(*[(slice(i + 1), slice(i, None)) for i in voxel])
-        slices = [margins.take(i, axis) for axis, i in enumerate(voxel)]
-        envelope[voxel] = min(part.max() for part in [*slices, *(margins[o] for o in orthants)])
-    expected = envelope / (0.8 * np.quantile(envelope, 0.75, method="higher"))
-    found = logit_scale(margins, np.zeros(shape, int), np.ones(shape, bool), [0, 1])
-    np.testing.assert_allclose(found, expected.clip(1e-3, 1), rtol=1e-5)
-
-
 @pytest.mark.parametrize("shift", [3, 4])
-def test_a_split_vote_leaves_a_plausible_outline_and_says_so(heart_model, device, shift):
+def test_a_split_vote_leaves_the_outline_alone(heart_model, device, shift):
     truth = hearts(2, range(100, 106), device)
     member = (-2 * torch.tanh(sl.signed_distance(masks_of(truth), truncate=8) / 2)).softmax(1)
     vote = 0.6 * member + 0.4 * member.roll(shift, 3)
     vote = torch.where(masks_of(truth), vote.amax(1, True) + 0.01, vote)
     vote /= vote.sum(1, True)
-    refined, reports = heart_model.refine(vote, report=True)
-    assert torch.equal(refined, vote)
-    assert any("plausible as it is" in str(report) for report in reports)
+    assert torch.equal(heart_model.refine(vote), vote)
 
 
 def leaking_sideways(seed, device):
@@ -106,45 +89,24 @@ def test_barring_the_foreground_far_away_leaves_the_doubt_as_it_is(heart_model, 
     assert (refined.argmax(1, True) != truth).sum() < (mended != truth).sum()
 
 
-def test_a_match_that_covers_sure_background_has_no_say(model_2d, device):
-    truth, leak = leaking_sideways(100, device)
-    pores = torch.from_numpy((np.indices(SHAPE[2]) % 4 < 2).all(0)).to(device)
-    logits = torch.where(leak, 0.5, torch.where(truth & ~pores, 6.0, -6.0))
-    refined, (report,) = model_2d.refine(logits, report=True)
-    assert (refined[leak] > 0).all()
-    assert "takes in much sure background" in str(report)
-
-
 def test_a_match_that_leaves_out_sure_voxels_has_no_say(heart_model, device):
     swapped = noisy_hearts(device)[1][:, [0, 3, 2, 1]]
     _, reports = heart_model.refine(swapped, report=True)
-    assert all("leaves out much that the network is sure of" in str(report) for report in reports)
+    assert all("no_match" in [note.code for note in report.notes] for report in reports)
 
 
-@pytest.mark.parametrize(
-    ("pieces", "stays"),
-    [
-        ([([[1, 1]], 0.3)], True),
-        ([([[1, 1]], 0.3)] * 3, False),
-        ([([[0, 1, 0], [1, 1, 1], [0, 1, 0]], 0.3), ([[1]], 0.1)], True),
-        ([([[1, 1, 1]] * 2, 4.0), ([[1]], 0.1)], True),
-    ],
-    ids=["one speck", "specks", "a solid piece", "a sure piece"],
-)
-def test_a_structure_that_may_be_absent_goes_if_it_is_only_faint_specks(device, pieces, stays):
+def test_a_speck_of_a_structure_that_may_be_absent_neither_grows_nor_goes(heart_model, device):
     masks = hearts(2, range(20))
-    masks[::4][masks[::4] == 3] = 0
+    masks[::4][masks[::4] == 1] = 2
     options = {"spacing": SPACING[2], "pose": "moments", "cells": 1000, "progress": False}
-    model = sl.fit_shape_model(masks, structures=[1, 2, 3], **options)
+    model = sl.fit_shape_model(masks, structures=[1, 2, 3], modes=1, **options)
     truth = hearts(2, [100], device, max_angle=0, max_shift=0)
-    truth[truth == 3] = 0
-    noise = F.interpolate(torch.randn(1, 4, 16, 14), SHAPE[2], mode="bicubic").to(device)
-    logits = 4.0 * masks_of(truth) + 1.3 * noise
-    logits[:, 3] = -9
-    wall = (truth[0, 0] == 2).nonzero()
-    for place, (pattern, margin) in zip(wall[:: len(wall) // 3], pieces, strict=False):
-        y, x = (place + torch.tensor(pattern, device=device).nonzero()).T
-        logits[0, 3, y, x] = logits[0, :, y, x].amax(0) + margin
-    refined, (report,) = model.refine(logits, report=True)
-    assert (refined.argmax(1) == 3).any() == stays
-    assert ("misses label 3" in str(report)) == stays
+    logits = -sl.signed_distance(masks_of(truth), truncate=4) + 0.6 * torch.randn(
+        1, 4, *SHAPE[2]
+    ).to(device)
+    logits[:, 2:3][truth == 1] = logits[:, 1:2][truth == 1] + 0.3
+    assert not (logits.argmax(1, True)[truth == 1] == 1).any()
+    logits[:, 1:2][truth != 1] = -9
+    logits[0, 1, 28, 27:29] += 0.5
+    assert (heart_model.refine(logits).argmax(1) == 1).sum() > 20
+    assert (model.refine(logits).argmax(1) == 1).sum() == 2

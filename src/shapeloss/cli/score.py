@@ -23,8 +23,9 @@ from shapeloss.inputs.classes import resolve_structures
 from shapeloss.inputs.labels import labels_in, select_labels
 from shapeloss.io.cases import Case
 from shapeloss.io.organs import CUT, EMPTY, refuse_ignore_label
-from shapeloss.organs.instances import Instance, distance_maps, split_instances
-from shapeloss.tasks.score import UNCOUNTED, saw_only_crops
+from shapeloss.organs.finder import split_instances
+from shapeloss.organs.instance import Instance, distance_maps
+from shapeloss.tasks.score import saw_only_crops
 
 _FORMATS = {
     "unusualness": ".2f",
@@ -123,11 +124,12 @@ class _Scorer:
 
         whole = maps[row] if images.axis is not None else case.file.beside_other_segments(maps[row])
         organs = split_instances(whole, structures, images.spacing, most=max(report.organs, 1))
-        notes, numbers = [EMPTY], dict.fromkeys(self.readout.numbers(self.readout.fitted), math.nan)
+        notes: list[str] = [EMPTY]
+        numbers = dict.fromkeys(self.readout.numbers(self.readout.fitted), math.nan)
         if organs:
             pose = self._pose(organs[0], whole.shape, images.spacing)
             numbers = {name: value.item() for name, value in self.readout.numbers(pose).items()}
-            notes = [reason for reason in report.reasons if reason != UNCOUNTED]
+            notes = [reason for reason in report.reasons if reason.code != "uncounted"]
             notes += [CUT] * any(organ.cut for organ in organs)
             notes += ["mirrored"] * bool(self.readout.tells_hands and self.readout.mirrored(pose))
         voxels = np.count_nonzero(select_labels(case.labels, set().union(*structures)))

@@ -1,14 +1,17 @@
 """Similarity registration of all masks to their own mean (Boussaid et al., section 2.1)."""
 
+import math
+
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from shapeloss.fit.framing import align_all
 from shapeloss.fit.training_shapes import TrainingShapes
-from shapeloss.geometry.pose import Pose, concatenate_poses, pose_from_parameters
+from shapeloss.geometry.pose import Pose, concatenate_poses
 from shapeloss.geometry.sampling import per_sample
-from shapeloss.matching.jacobian import pose_jacobian
+from shapeloss.matching.solver import Likelihood, Solver
+from shapeloss.matching.space import Shape, ShapeSpace
 from shapeloss.shape_model.alignment import SpatialTransformer
 from shapeloss.shape_model.frame import Frame
 
@@ -45,16 +48,20 @@ def register(
 
 
 def register_to(reference: Tensor, frame: Frame, sdm: Tensor, spacing: Tensor, pose: Pose) -> Pose:
-    """Gauss-Newton steps on the squared difference between the aligned maps and `reference`."""
-    jacobian = frame.coarsen(pose_jacobian(reference[None], frame.step, frame.radius)[0]).flatten(1)
-    curvature = jacobian @ jacobian.mT
+    """The pose that minimises the squared difference between the aligned maps and `reference`."""
+    mean = reference[None].cpu().to(sdm.dtype)
+    space = ShapeSpace(frame, mean, mean[None][:0], coarse=True, scales=(0, math.inf))
+    curvature = space.jacobian @ space.jacobian.mT
     # Without damping, a ball could rotate by any amount.
-    damping = 1e-3 * curvature.trace() * torch.eye(len(curvature)).to(curvature)
-    solver = torch.linalg.solve(curvature + damping, jacobian)
-    for _ in range(_NEWTON_STEPS):
-        residual = frame.align(sdm, spacing, pose, frame.coarse_grid) - frame.coarsen(reference)
-        pose = pose.compose(pose_from_parameters(-residual.flatten(1) @ solver.mT, frame.radius))
-    return pose
+    solver = Solver(space, 1e-3 * curvature.trace() * torch.eye(len(curvature)), curvature)
+    solver.follow(sdm)
+
+    def squared_error(shape: Shape) -> Likelihood:
+        aligned = frame.align(sdm, spacing, shape.pose, space.grid).flatten(1)
+        return lambda maps: (maps - aligned, torch.ones_like(maps))
+
+    start = Shape(pose, sdm.new_zeros(len(sdm), 0))
+    return solver(squared_error, start, alignments=_NEWTON_STEPS).pose
 
 
 def _most_typical(shapes: TrainingShapes) -> int:

@@ -11,7 +11,8 @@ import torch
 from shapeloss.fit.label_maps import MaskStream, check_count
 from shapeloss.fit.training_shapes import TrainingShapes, join_shapes, reduce_organ
 from shapeloss.geometry.components import NEGLIGIBLE_SHARE, count_topology
-from shapeloss.organs.instances import Instance, split_instances
+from shapeloss.organs.finder import split_instances
+from shapeloss.organs.instance import Instance
 from shapeloss.shape_model.structures import Structures, name_structure
 
 ABSENT, CUT, SPECK, FRAGMENT, HUGE = "empty", "cut", "a speck", "a fragment", "far too large"

@@ -9,7 +9,7 @@ from torch import Tensor
 from shapeloss.geometry.moments import Moments, measure_moments
 from shapeloss.geometry.pose import rotated_by
 from shapeloss.geometry.sampling import Grid, resample_distances
-from shapeloss.organs.instances import Instance, distance_maps
+from shapeloss.organs.instance import Instance, distance_maps
 
 # Samples along each axis: about 1.5 times as fine as the default grid of a model.
 _SIDES = {2: 160, 3: 48}

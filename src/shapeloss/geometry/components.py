@@ -81,6 +81,16 @@ def count_topology(mask: np.ndarray, least_share: float = 0.0) -> tuple[int, int
     return int((pieces >= least).sum()), int((holes >= least).sum())
 
 
+def dilate(mask: np.ndarray) -> np.ndarray:
+    """Add the voxels that touch a boolean mask by a face."""
+    grown = mask.copy()
+    for axis in range(mask.ndim):
+        given, out = mask.swapaxes(0, axis), grown.swapaxes(0, axis)
+        out[1:] |= given[:-1]
+        out[:-1] |= given[1:]
+    return grown
+
+
 def bounding_box(mask: np.ndarray) -> Box | None:
     """The smallest box that holds a boolean mask, or `None` if it is empty."""
     return scipy.ndimage.find_objects(mask.view(np.uint8), 1)[0] if mask.size else None
@@ -101,11 +111,6 @@ def nest_box(inner: Box, outer: Box) -> Box:
 def box_margins(inner: Box, outer: Box) -> list[tuple[int, int]]:
     """The voxels between two boxes on each side, as `np.pad` takes them."""
     return [(a.start - b.start, b.stop - a.stop) for a, b in zip(inner, outer, strict=True)]
-
-
-def nears_border(box: Box, shape: Sequence[int]) -> bool:
-    """Whether a box reaches a side of the image, but for the one slice that labels often miss."""
-    return any(part.start <= 1 or part.stop >= n - 1 for part, n in zip(box, shape, strict=True))
 
 
 def box_centre(box: Box, shape: Sequence[int]) -> np.ndarray:

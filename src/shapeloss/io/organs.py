@@ -17,7 +17,7 @@ from shapeloss.io.cases import Case, Cases, spacing_of
 from shapeloss.io.label_file import LabelFile
 from shapeloss.io.labels import white_of
 from shapeloss.io.segments import renumbered
-from shapeloss.organs.instances import split_instances
+from shapeloss.organs.finder import split_instances
 
 EMPTY = "empty"
 CUT = "cut by the scan's edge"

@@ -1,7 +1,6 @@
 """From a batch to its shape features: which organs the target shows whole, and how they differ."""
 
 import math
-from enum import IntEnum
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -16,30 +15,23 @@ from shapeloss.geometry.moments import ball_radius, measure_moments
 from shapeloss.geometry.pose import Pose, pose_difference
 from shapeloss.geometry.sampling import per_sample
 from shapeloss.losses._batch import Batch
+from shapeloss.losses._coverage import Coverage
 from shapeloss.losses._organs import Organs
 from shapeloss.losses._views import Views, as_images, find_views, take
-from shapeloss.organs.exposure import is_cut
+from shapeloss.organs.exposure import Status, is_cut
+from shapeloss.organs.finder import PAIR_VOLUME
 from shapeloss.shape_model.fitted import FittedModel
+from shapeloss.shape_model.limits import ABSURD_SIZE
 from shapeloss.shape_model.stack import ModelStack, stack_padded
 from shapeloss.shape_model.structures import Structures
 
 Align: TypeAlias = Literal["own", "target"]
 
-# By how much an organ may be wider or narrower than any in the fit: to count as the same organ,
-# well beyond the 1.4 of scaling augmentation; and before it points to wrong units, of which the
-# mildest, centimetres, give 10.
-_SIZE_TOLERANCE, _ABSURD_SIZE = 2.5, 5.0
+# By how much an organ may be wider or narrower than any in the fit, and count as the same organ:
+# well beyond the 1.4 of scaling augmentation.
+_SIZE_TOLERANCE = 2.5
 # Patches often hold small fragments, so it takes many absurdly small organs to blame the units.
 _SMALL_ORGANS, _SMALL_PER_ORDINARY = 20, 4
-
-
-class Status(IntEnum):
-    """What a target shows of an organ."""
-
-    WHOLE = 0
-    ABSENT = 1  # no surface: an empty or a full mask
-    CUT = 2  # by the image's border, or by ignored voxels
-    MISFIT = 3  # in pieces, or unlike the model in shape or size
 
 
 class Targets(NamedTuple):
@@ -70,12 +62,8 @@ class Encoder(Module):
     Args:
         organs: The models.
         align: As for `ShapeFeatureLoss`.
-
-    Attributes:
-        status_counts: How often the training met each `Status`, `(M, 4)`.
     """
 
-    status_counts: Tensor
     _sizes_seen: Tensor  # organs of an ordinary size, and absurdly small and large ones
     _most_for_one: Tensor
     _margins: Tensor
@@ -87,11 +75,11 @@ class Encoder(Module):
             raise ValueError(f"align must be 'own' or 'target', but is {align!r}.")
         models = organs.models
         self.organs, self.align, self.stack = organs, align, ModelStack(models)
+        self.coverage = Coverage(organs.prefixes)
         # There is always room for a second, so that a model of one kidney serves for both.
         self.instances = max(2, *(model.instances for model in models))
         with torch.inference_mode(False):
             for name, tensor in {
-                "status_counts": torch.zeros(len(models), len(Status), dtype=torch.long),
                 "_sizes_seen": torch.zeros(3, dtype=torch.long),
                 "_most_for_one": torch.tensor([_most_for_one(model) for model in models]),
                 "_margins": torch.tensor([model.reach for model in models]),
@@ -114,18 +102,6 @@ class Encoder(Module):
         counting = self.training and torch.is_grad_enabled() and not batch.coarse
         key = ("targets", self._rows)
         return batch.share(key, lambda: self._targets(batch, structures, sdm, counting))
-
-    def coverage(self, reset: bool) -> dict[str, float]:
-        """Each model's share of each `Status`."""
-        counts = self.status_counts
-        shares = (counts / counts.sum(1, keepdim=True).clamp(min=1)).tolist()
-        if reset:
-            counts.zero_()
-        return {
-            prefix + status.name.lower(): row[status]
-            for prefix, row in zip(self.organs.prefixes, shares, strict=True)
-            for status in Status
-        }
 
     def _differences(self, batch: Batch, targets: Targets) -> Tensor:
         """Eq. 3 and 4. The predictions and the targets pass through the STN as one batch."""
@@ -213,16 +189,15 @@ class Encoder(Module):
         beyond = torch.stack([frames.smallest_scale / scale, scale / frames.largest_scale])
         ordinary = beyond.amax(0) < _SIZE_TOLERANCE
         # Below 200 voxels a mask is label noise, which says nothing about units.
-        absurd = present & alike & ~cut & (voxels > 200) & (beyond > _ABSURD_SIZE)
+        absurd = present & alike & ~cut & (voxels > 200) & (beyond > ABSURD_SIZE)
         self._require_units(batch, present & ordinary, absurd, counting)
 
         status = torch.where(alike & ordinary, int(Status.WHOLE), int(Status.MISFIT))
         status.masked_fill_(cut, int(Status.CUT)).masked_fill_(~present, int(Status.ABSENT))
-        found = status.view(*views.layout, 1) == torch.arange(len(Status), device=status.device)
+        status = status.view(views.layout)
         if counting:
-            found[:, 1:, :, int(Status.ABSENT)].zero_()  # the room for further instances
-            self.status_counts.add_(found.sum((0, 1)))
-        return moments.covariance, rotation, found[..., int(Status.WHOLE)]
+            self.coverage.add(status)
+        return moments.covariance, rotation, status == int(Status.WHOLE)
 
     def _require_units(
         self, batch: Batch, ordinary: Tensor, absurd: Tensor, counting: bool
@@ -268,5 +243,4 @@ def _most_for_one(model: FittedModel) -> float:
     union = model.transformer.reference.cpu().numpy() < 0
     if count_topology(union, NEGLIGIBLE_SHARE)[0] > 1:  # such as both lungs, as one shape
         return math.inf
-    # Between one large organ that has broken in two, and a pair of small ones.
-    return 0.0 if model.instances > 1 else 1.4 * model.frame.volume
+    return 0.0 if model.instances > 1 else PAIR_VOLUME * model.frame.volume

@@ -4,12 +4,14 @@ import copy
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import torch
+
 from shapeloss._utils.checks import Problem
 from shapeloss._utils.spacing import Spacing
 from shapeloss.inputs.classes import name_structures, resolve_structures
 from shapeloss.losses._batch import Batch
 from shapeloss.shape_model.fitted import FittedModel
-from shapeloss.shape_model.limits import in_right_units
+from shapeloss.shape_model.limits import ABSURD_SIZE, in_right_units
 from shapeloss.shape_model.structures import Structures, unite
 
 Models: TypeAlias = FittedModel | Mapping[Any, FittedModel]
@@ -86,6 +88,16 @@ class Organs:
             batch.require(usable, Problem.UNITS, batch.spacing.amin(1), self.models[0].frame.radius)
 
         batch.share(("units", *[model.frame.radius for model in self.models]), require)
+
+    def require_room(self, batch: Batch) -> None:
+        """For a loss that needs whole organs: refuse tiny voxels in an image that holds none."""
+        spacing, sizes = batch.spacing, batch.raw.shape[2:]
+        view = torch.stack([spacing[:, axis] * n for axis, n in enumerate(sizes)]).amax(0)
+        finest = spacing.amin(1)
+        for frame, usual in [(one.frame, one.summary.spacing) for one in self.models]:
+            short = view < max(frame.shape) * frame.step - 2 * frame.truncation
+            tiny = finest * ABSURD_SIZE < max(frame.step, min(usual or [0.0]))
+            batch.require(~(short & tiny), Problem.UNITS, finest, frame.radius)
 
     def _structures(self, index: int, batch: Batch) -> Structures:
         count, structures = len(batch.classes), self._named[index]

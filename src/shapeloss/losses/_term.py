@@ -24,8 +24,8 @@ Norm: TypeAlias = Literal["l1", "l2"]
 # Without a model. In millimetres, this is about where the model of a kidney truncates.
 DEFAULT_REACH = 10.0
 # A term's activity is a running mean, from 1, of the share of samples that it used. It falls under
-# `_SELDOM` within `_PATIENCE` training calls if that share is under about 5%.
-_MOMENTUM, _SELDOM, _PATIENCE = 0.03, 0.1, 100
+# `_SELDOM` within its `patience` of training calls if that share is under about 5%.
+MOMENTUM, _SELDOM = 0.03, 0.1
 
 
 class Measured(NamedTuple):
@@ -65,6 +65,7 @@ class SegmentationLoss(Module):
         spatial_dims: 2 or 3, if it takes only one of them.
         takes_weight_map: Whether it reads `batch.weight_map`.
         advice: What to do if it seldom acts.
+        patience: After this many training calls, it warns of that.
 
     Examples:
         >>> class VolumeError(SegmentationLoss):
@@ -79,6 +80,7 @@ class SegmentationLoss(Module):
     spatial_dims: int | None = None
     takes_weight_map = False
     advice = "Check the labels."
+    patience = 100
     _activity: Tensor  # one number, or one for each name
 
     def __init__(
@@ -131,7 +133,7 @@ class SegmentationLoss(Module):
             means, counts = average(rows, used.expand_as(rows))
             if self.learning and not batch.coarse:
                 samples = counts if self._activity.ndim else counts.amax()
-                self._activity.lerp_((samples / len(rows)).to(self._activity.dtype), _MOMENTUM)
+                self._activity.lerp_((samples / len(rows)).to(self._activity.dtype), MOMENTUM)
         total = self._total(means) if values.ndim or used is not None else values
         if batch is not self._outer:
             total, means = batch.checked(total), batch.checked(means)
@@ -139,7 +141,7 @@ class SegmentationLoss(Module):
             self._result = Result(total, means, counts)
         elif self.learning and not torch.compiler.is_compiling():
             self._calls += 1
-            if self._calls == _PATIENCE:  # this waits for the device, but only once in a run
+            if self._calls == self.patience:  # this waits for the device, but only once in a run
                 self._warn_if_idle()
         return total
 

@@ -12,7 +12,7 @@ from shapeloss._utils.checks import Problem
 from shapeloss._utils.spacing import Spacing, hold_spacing
 from shapeloss.losses._batch import Batch, Request, merge_requests
 from shapeloss.losses._checkpoints import FORMAT, ModelSignature, Signature
-from shapeloss.losses._encoder import Encoder
+from shapeloss.losses._coverage import Coverage
 from shapeloss.losses._migrations import migrate_terms
 from shapeloss.losses._organs import common_spacing
 from shapeloss.losses._term import Loss, Measured, SegmentationLoss, advance_ramp
@@ -159,8 +159,8 @@ class CompositeLoss(SegmentationLoss):
 
     def coverage(self, *, reset: bool = False) -> dict[str, float]:
         """`ShapeFeatureLoss.coverage` of the terms; empty if none looks for whole organs."""
-        encoders = [module for module in self.modules() if isinstance(module, Encoder)]
-        return {name: share for e in encoders for name, share in e.coverage(reset).items()}
+        counters = [module for module in self.modules() if isinstance(module, Coverage)]
+        return {name: share for one in counters for name, share in one.shares(reset).items()}
 
     def _measure(self, batch: Batch) -> Measured:
         """The terms see to empty batches and autocast themselves."""

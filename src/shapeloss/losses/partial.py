@@ -1,6 +1,7 @@
 """Training on clicks, scribbles or a few slices. The method is this library's own."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shapeloss._utils.errors import read_count
@@ -9,9 +10,12 @@ from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import softplus
 from shapeloss.losses._batch import Batch, Request
 from shapeloss.losses._classes import weigh_classes
+from shapeloss.losses._coverage import Coverage
 from shapeloss.losses._organs import Models, Organs
-from shapeloss.losses._term import SegmentationLoss, advance_ramp
-from shapeloss.matching.teaching.teacher import Teacher
+from shapeloss.losses._term import MOMENTUM, SegmentationLoss, advance_ramp
+from shapeloss.matching.settings import Teaching
+from shapeloss.matching.teacher import Teacher
+from shapeloss.organs.exposure import Status
 
 
 class PartialLabelLoss(SegmentationLoss):
@@ -54,6 +58,13 @@ class PartialLabelLoss(SegmentationLoss):
 
     organs: Organs
     steps: Tensor
+    _use: Tensor  # the running share of samples that each model made a mask for
+    settings = Teaching()
+    advice = (
+        "Their labels count, but the shape model made no mask: see coverage(). That is harmless "
+        "while the network has not found the organ. If the patches are smaller than the organ, or "
+        "its shape varies too much, train on the masks of ShapeModel.complete instead."
+    )
 
     def __init__(
         self,
@@ -74,8 +85,24 @@ class PartialLabelLoss(SegmentationLoss):
             )
         instances = read_count("instances", instances)
         self.weight, self.ramp_steps, self.instances = weight, ramp_steps, instances
-        self.teachers = nn.ModuleList(Teacher(m, int(instances or m.instances)) for m in models)
+        self.teachers = nn.ModuleList(
+            Teacher(m, instances or m.instances, self.settings) for m in models
+        )
+        self._coverage = Coverage(self.organs.prefixes)
+        self.patience = max(self.patience, ramp_steps)
+        self.register_state("_use", torch.ones(len(models), dtype=torch.float32), saved=False)
         self.register_state("steps", torch.zeros((), dtype=torch.long))
+
+    def coverage(self, *, reset: bool = False) -> dict[str, float]:
+        """The shares of this rank's training samples in which the organ got a mask, and why not.
+
+        `whole` got one. `absent` had no label in the organ, `cut` was partly out of view, and in
+        `misfit` the prediction was unlike the model. This waits for the device.
+
+        Args:
+            reset: Whether to start counting anew.
+        """
+        return self._coverage.shares(reset)
 
     def request(self, batch: Batch) -> Request:
         """The plain cross-entropy."""
@@ -93,7 +120,8 @@ class PartialLabelLoss(SegmentationLoss):
         labelled = (summed / counts.clamp(min=1)).mean()
         if batch.coarse:
             return labelled
-        costs = []
+        self.organs.require_room(batch)
+        costs, statuses = [], []
         organs = zip(self.teachers, self.organs.models, self.organs.by_model(batch), strict=True)
         every_odds = batch.log_odds(self.organs.structures(batch)).split(self.organs.sizes, 1)
         for (teacher, model, structures), odds in zip(organs, every_odds, strict=True):
@@ -103,10 +131,21 @@ class PartialLabelLoss(SegmentationLoss):
             if batch.target.values.is_floating_point() and not batch.sigmoid:
                 evidence = evidence & batch.target.values.any(1, keepdim=True)
             truth = batch.truth(structures)
-            lesson = teacher(odds, truth, evidence, batch.spacing, self.learning)
-            masks, holds = snapshot(lesson.masks), snapshot(lesson.holds)
-            taught = ((softplus(odds) - odds * masks) * (holds & ~known)).flatten(1).sum(1)
+            made = teacher(odds, truth, evidence, batch.spacing, self.learning)
+            masks, valid = snapshot(made.masks), snapshot(made.valid)
+            statuses.append(made.status)
+            taught = ((softplus(odds) - odds * masks) * (valid & ~known)).flatten(1).sum(1)
             costs.append((summed + taught) * batch.spacing.prod(1) / model.frame.volume)
+        if self.learning:
+            self._count(statuses)
         # It rises slowly at first, while the labels alone teach the network where to look.
         ramp = advance_ramp(self.steps, self.ramp_steps, self.learning) ** 2
         return labelled + ramp * self.weight * torch.stack(costs).mean()
+
+    def _count(self, statuses: list[Tensor]) -> None:
+        room = max([status.shape[1] for status in statuses])
+        padded = [F.pad(s, [0, room - s.shape[1]], value=int(Status.ABSENT)) for s in statuses]
+        status = torch.stack(padded, 2)
+        self._coverage.add(status)
+        self._use.lerp_((status == int(Status.WHOLE)).any(1).to(self._use.dtype).mean(0), MOMENTUM)
+        self._activity.copy_(self._use.amin())

@@ -5,32 +5,28 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from shapeloss._utils.errors import read_count
 from shapeloss._utils.logits import require_logits
 from shapeloss._utils.spacing import Spacing
-from shapeloss._utils.tensors import count_voxels
-from shapeloss.geometry.sampling import per_sample
+from shapeloss.distance.transform import distance_map
+from shapeloss.geometry.sampling import Grid, per_sample
 from shapeloss.losses._batch import Batch, TwoHeadedOutput
 from shapeloss.losses._migrations import migrate_models
 from shapeloss.losses._organs import Models, Organs
 from shapeloss.losses._term import SegmentationLoss, advance_ramp
-from shapeloss.matching.search import match_shape
-from shapeloss.organs.finder import LARGE, NARROWEST
+from shapeloss.matching.matcher import Matcher
+from shapeloss.matching.settings import Matching
+from shapeloss.organs.finder import LARGE_SHARE, SMALL_SHARE
 from shapeloss.shape_model.fitted import FittedModel
 
 # Up to this distance from the match, in truncations, a voxel may be either; at twice that it counts
 # in full.
 _TOLERANCE = 0.25
-# Networks trained on few scans are overconfident, so evidence grows only linearly up to this.
-_CERTAIN_ODDS = 4.0
-# How well a further match must fit to be an organ: a large one that the masks of the fit usually
-# had, a large one more than that, and a small one. Kidneys that a tumour has bitten reach 0.7, as
-# a ball does, and healthy ones 0.9.
-_EXPECTED_DICE, _SURPLUS_DICE, _ALIKE_DICE = 0.5, 0.6, 0.85
-# Less than this share of an organ's volume is matched as if enlarged, so that only shape counts.
-_ENLARGED = 0.6
+# A further match is an organ if it is large and reaches this Dice, as a kidney that a tumour has
+# bitten does. A small one must come within this of the first organ's Dice, which a ball does not.
+_LEAST_DICE, _WORSE_DICE = 0.5, 0.05
 
 
 class ShapePriorLoss(SegmentationLoss):
@@ -70,6 +66,7 @@ class ShapePriorLoss(SegmentationLoss):
 
     organs: Organs
     steps: Tensor
+    settings = Matching()
 
     def __init__(
         self,
@@ -89,6 +86,7 @@ class ShapePriorLoss(SegmentationLoss):
             )
         instances = read_count("instances", instances)
         self.weight, self.ramp_steps, self.instances = weight, ramp_steps, instances
+        self.matchers = nn.ModuleList(Matcher(one, self.settings) for one in self.organs.models)
         self.register_state("steps", torch.zeros((), dtype=torch.long))
 
     def forward(
@@ -110,13 +108,12 @@ class ShapePriorLoss(SegmentationLoss):
         """The loss of the whole batch."""
         if batch.coarse:  # too blurred to match
             return self.idle(batch).values[0, 0]
-        costs, log_odds = [], batch.log_odds(self.organs.structures(batch))
-        for model, own in zip(
-            self.organs.models, log_odds.split(self.organs.sizes, 1), strict=True
-        ):
-            model.follow(own)
-            most = self.instances or max(model.instances, 2)
-            costs.append(_implausibility(model, own, batch.spacing, most))
+        self.organs.require_room(batch)
+        log_odds = batch.log_odds(self.organs.structures(batch)).split(self.organs.sizes, 1)
+        costs = [
+            _cost(model, matcher, own, batch.spacing, self.instances or max(model.instances, 2))
+            for model, matcher, own in zip(self.organs.models, self.matchers, log_odds, strict=True)
+        ]
         ramp = advance_ramp(self.steps, self.ramp_steps, self.learning)
         return ramp * self.weight * torch.stack(costs).mean()
 
@@ -126,9 +123,9 @@ class ShapePriorLoss(SegmentationLoss):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
-def _implausibility(model: FittedModel, log_odds: Tensor, spacing: Tensor, most: int) -> Tensor:
+def _cost(model: FittedModel, matcher: Any, log_odds: Tensor, spacing: Tensor, most: int) -> Tensor:
     """The cost `(B,)` of each structure's log-odds `(B, C, *S)`, per organ."""
-    match, organs = _match_organs(model, log_odds.detach(), spacing, most)
+    match, organs = _match_organs(matcher, log_odds.detach(), spacing, most)
     voxel = spacing.prod(1) / model.frame.volume
     certainty = (match.abs() / _TOLERANCE - 1).clamp(0, 1)
     entropy = (certainty * F.softplus(log_odds * match.sign())).flatten(1).sum(1) * voxel
@@ -139,30 +136,30 @@ def _implausibility(model: FittedModel, log_odds: Tensor, spacing: Tensor, most:
 
 
 def _match_organs(
-    model: FittedModel, log_odds: Tensor, spacing: Tensor, most: int
+    matcher: Matcher, log_odds: Tensor, spacing: Tensor, most: int
 ) -> tuple[Tensor, Tensor]:
     """The maps of up to `most` organs together, and their number `(B,)`.
 
-    Each match looks at what those before it left. A fixed number of them keeps the device busy.
+    Each match starts at the deepest point that those before it left. A fixed number of them keeps
+    the device busy.
     """
-    probability = (log_odds / (2 * _CERTAIN_ODDS) + 0.5).clamp(0, 1)
-    match = match_shape(model, probability, spacing)
-    organs = torch.ones_like(spacing[:, 0])
-    voxel, dims = spacing.prod(1) / model.frame.volume, model.frame.dims
-    for number in range(1, most):
-        left = probability * (match.amin(1, keepdim=True) > _TOLERANCE)
-        predicted = left > 0.5
-        zoom = (_ENLARGED / (count_voxels(predicted) * voxel)) ** (1 / dims)
-        another = match_shape(model, left, spacing * zoom.clamp(1, 1 / NARROWEST)[:, None])
-        expected = another < 0
-        total = count_voxels(predicted & (another < 1)) + count_voxels(expected)
-        shared = count_voxels(predicted & expected)
-        alike, large = 2 * shared > _ALIKE_DICE * total, shared * voxel > LARGE
-        surplus = number >= model.instances
-        if surplus:  # any blob at the border could be the tip of an organ, so its size counts too
-            alike = alike & (shared * voxel > NARROWEST**dims)
-        least_dice = _SURPLUS_DICE if surplus else _EXPECTED_DICE
-        found = alike | (large & (2 * shared > least_dice * total))
-        match = torch.where(per_sample(found, match), torch.minimum(match, another), match)
-        organs = organs + found
+    space, spacing = matcher.space, spacing.to(matcher.space.mean)
+    inside = log_odds > 0
+    probability = inside.to(spacing.dtype)
+    depth = -distance_map(inside.any(1, keepdim=True), spacing, space.frame.radius)
+    match, organs = torch.ones_like(probability), torch.zeros_like(spacing[:, 0])
+    for number in range(most):
+        left = match.amin(1, keepdim=True) > _TOLERANCE
+        seed = torch.where(left, depth, -torch.inf)
+        shape, overlap = matcher(probability * left, spacing, seed=seed)
+        cell = (space.step * shape.pose.scale) ** space.frame.dims / space.frame.volume
+        volume, dice = overlap.shared.sum(1) * cell, overlap.dice()
+        if number == 0:
+            alike = dice - _WORSE_DICE
+        large = (volume > LARGE_SHARE) & (dice > _LEAST_DICE)
+        found = large | ((volume > SMALL_SHARE) & (dice > alike)) | (number == 0)
+        another = torch.minimum(
+            match, space.render(shape, Grid(tuple(log_odds.shape[2:]), spacing))
+        )
+        match, organs = torch.where(per_sample(found, match), another, match), organs + found
     return match, organs

@@ -171,7 +171,7 @@ class ShapeLoss(CompositeLoss):
         return super()._totals(values) | anchor
 
     def _saved_state(self, prefix: str) -> dict[str, Tensor]:
-        counts = {prefix + "status_counts": self.encoder.status_counts} if self.encoder else {}
+        counts = {prefix + "status_counts": self.encoder.coverage.counts} if self.encoder else {}
         return super()._saved_state(prefix) | counts
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:

@@ -177,7 +177,7 @@ class ShapeFeatureLoss(SegmentationLoss):
         Args:
             reset: Whether to start counting anew.
         """
-        return self.encoder.coverage(reset)
+        return self.encoder.coverage.shares(reset)
 
     def _compare(
         self, batch: Batch, structures: list[Structures], target_sdm: Tensor | None = None

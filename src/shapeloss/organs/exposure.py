@@ -1,5 +1,7 @@
 """Whether an organ is whole, or runs out of view."""
 
+from enum import IntEnum
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,15 @@ from shapeloss._utils.tensors import count_voxels
 # The widest cut that still counts as whole, as a share of the side of a cube of the organ's
 # volume. On a ball it shaves off about a twentieth of the radius.
 _WIDEST_CUT = 0.33
+
+
+class Status(IntEnum):
+    """What an image shows of an organ."""
+
+    WHOLE = 0
+    ABSENT = 1  # no surface: an empty or a full mask
+    CUT = 2  # by the image's border, or by ignored voxels
+    MISFIT = 3  # in pieces, or unlike the model in shape or size
 
 
 def is_cut(mask: Tensor, spacing: Tensor, *, hidden_contact: Tensor | None = None) -> Tensor:

@@ -1,18 +1,25 @@
 """How far a shape is from those that the model has seen."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss.organs.instances import Instance, distance_maps
+from shapeloss.organs.instance import Instance, distance_maps
 from shapeloss.shape_model.fitted import FittedModel
 from shapeloss.shape_model.frame import Frame
 from shapeloss.shape_model.pca import ShapeBasis
 
 # Coefficients may go this many standard deviations before a shape counts as implausible.
 PLAUSIBLE_DEVIATIONS = 3.0
+# An organ of another size is rebuilt worse than usual by up to this Dice, and no mode lies beyond
+# this many standard deviations. A ball in place of a kidney fails the second.
+_WORSE_DICE, _FURTHEST_MODE = 0.1, 3.5
+# A model says nothing of where an organ ends if it rebuilds a structure of its own masks worse than
+# this, as it does a tumour or a vein.
+_LEAST_DICE = 0.75
 
 
 class Measures(NamedTuple):
@@ -36,8 +43,8 @@ class Measures(NamedTuple):
 def measure_organ(
     model: FittedModel,
     organ: Instance,
-    shape: tuple[int, ...],
-    steps: tuple[float, ...],
+    shape: Sequence[int],
+    steps: Sequence[float],
     stray: float = 0.0,
 ) -> Measures:
     """Encode an organ of an image of `shape`. A share of `stray` volume counts against its Dice."""
@@ -54,6 +61,23 @@ def measure_organ(
         basis.project(aligned) / basis.deviations,
         moments.radius / frame.radius,
         (moments.centroid + centre)[0].numpy(),
+    )
+
+
+def knows_outline(model: FittedModel) -> bool:
+    """Whether the model rebuilds each structure of its own masks well enough to judge others."""
+    columns = zip(model.summary.structure_dice.T, model.summary.volumes.T, strict=True)
+    return all(np.median(dice[volumes > 0]) >= _LEAST_DICE for dice, volumes in columns)
+
+
+def resembles(
+    model: FittedModel, organ: Instance, shape: Sequence[int], steps: Sequence[float]
+) -> bool:
+    """Whether something may have the organ's shape, at whatever size."""
+    found = measure_organ(model, organ, shape, steps)
+    rebuilt = (found.typical_dice - found.dice).mean() < _WORSE_DICE
+    return bool(rebuilt and found.deviations.abs().max() < _FURTHEST_MODE) or not knows_outline(
+        model
     )
 
 

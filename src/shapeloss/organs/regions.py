@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shapeloss.geometry.sampling import centred_positions
+from shapeloss.organs.finder import LARGE_SHARE
 
 # Cells along each axis on which pieces are found. Two kidneys in a whole scan leave one or more
 # empty between them.
@@ -12,8 +13,6 @@ CELLS = {2: 48, 3: 24}
 # Each round joins the pieces that touch, and doubles a cell's reach towards its root five times.
 # That joined each of 190 random winding curves, and three jumps did not.
 _ROUNDS, _JUMPS = 3, 5
-# A piece with this share of the largest one's volume is an instance too.
-_LEAST_SHARE = 0.25
 
 
 @torch.no_grad()
@@ -39,7 +38,7 @@ def nearest_instance(shares: Tensor, spacing: Tensor, count: int) -> Tensor:
     points = torch.stack(torch.meshgrid(axes, indexing="ij")).flatten(1) * spacing[:, None, :, None]
     centres = (points * members[:, :, None]).sum(3, keepdim=True) / volumes[:, :, None, None]
     distances = (points - centres).square_().sum(2).masked_fill_(members > 0, -1)
-    distances.masked_fill_((volumes <= _LEAST_SHARE * volumes[:, :1])[:, :, None], torch.inf)
+    distances.masked_fill_((volumes <= LARGE_SHARE * volumes[:, :1])[:, :, None], torch.inf)
     return distances.min(1).indices.to(torch.uint8).view_as(coarse)
 
 

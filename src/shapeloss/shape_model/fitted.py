@@ -196,9 +196,11 @@ class FittedModel(Module):
         usable = in_right_units([self.limits], steps, like.shape[2:])
         return steps * gate(usable, Problem.UNITS, steps.amin(1), record, self.frame.radius)
 
-    def host_spacings(self, spacing: Spacing | None, maps: np.ndarray) -> list[tuple[float, ...]]:
-        """`read_spacing` for label maps `(B, *S)`, as Python floats."""
-        like = torch.empty((), dtype=torch.float64).expand(len(maps), 1, *maps.shape[1:])
+    def host_spacings(
+        self, spacing: Spacing | None, count: int, shape: Sequence[int]
+    ) -> list[tuple[float, ...]]:
+        """`read_spacing` for `count` images of `shape`, as Python floats."""
+        like = torch.empty((), dtype=torch.float64).expand(count, 1, *shape)
         return list(map(tuple, self.read_spacing(spacing, like).tolist()))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -13,6 +13,9 @@ from shapeloss.shape_model.summary import FitSummary
 # one voxel is as wide as the largest organ.
 _LEAST_VIEW, _WIDEST_VOXEL = 0.25, 2.0
 
+ABSURD_SIZE = 5.0
+"""A length this many times off points to wrong units. The mildest, centimetres, give 10."""
+
 
 def spread_of(scales: np.ndarray) -> float:
     """The standard deviation of their logarithms, with a floor since a few masks understate it."""

@@ -11,16 +11,16 @@ from torch import Tensor
 from shapeloss._utils.errors import read_count
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off, require_tensor
-from shapeloss._utils.words import plural
+from shapeloss._utils.words import Remark, plural
 from shapeloss.geometry.components import NEGLIGIBLE_SHARE, find_holes, find_pieces
 from shapeloss.inputs.classes import resolve_structures
 from shapeloss.inputs.kinds import refuse_scores
 from shapeloss.inputs.labels import labels_in, read_label_maps
-from shapeloss.organs.finder import Scene
-from shapeloss.organs.instances import Instance
+from shapeloss.organs.finder import find_organs
+from shapeloss.organs.instance import Instance
 from shapeloss.organs.measures import Measures, departures, measure_organ, unusualness
 from shapeloss.shape_model.fitted import FittedModel
-from shapeloss.shape_model.structures import Structures, name_structure
+from shapeloss.shape_model.structures import Structures, name_structure, unite
 from shapeloss.shape_model.topology import Count
 
 # A departure is worth a word from here on: twice the typical one.
@@ -35,9 +35,7 @@ _CROP_WIDTH = 1.8
 # A position counts from this many standard deviations, which 3% of organs reach in 3D.
 _USUAL_SHIFT = 3.0
 
-UNCOUNTED = "a model of crops does not count organs: pass instances"
-
-Reasons = list[tuple[float, str]]
+Reasons = list[tuple[float, Remark]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,8 @@ class ScoreReport:
         unusual: Whether that is above `ShapeModel.threshold`.
         organs: How many organs it holds.
         dice: How well the model rebuilds the worst structure of any of them.
-        reasons: What is unusual, the gravest first.
+        reasons: What is unusual, the gravest first. Each is text with a `code`: `empty`, `organs`,
+            `strays`, `pieces`, `holes`, `modes`, `size`, `dice`, `position` or `uncounted`.
 
     Examples:
         >>> print(ScoreReport(4.02, True, 1, 0.94, ("1 organ in place of 2",)))
@@ -60,7 +59,7 @@ class ScoreReport:
     unusual: bool
     organs: int
     dice: float
-    reasons: tuple[str, ...]
+    reasons: tuple[Remark, ...]
 
     def __str__(self) -> str:
         verdict = f"{self.score:.2f}, {'unusual' if self.unusual else 'usual'}"
@@ -84,7 +83,7 @@ def explain_batch(
     maps, masks = read_label_maps(mask, dims, "mask", soft=soft), mask.dtype == torch.bool
     present = (1,) if masks else labels_in(maps)
     structures = resolve_structures(model.summary, labels, present, masks=masks)
-    steps = model.host_spacings(spacing, maps)
+    steps = model.host_spacings(spacing, len(maps), maps.shape[1:])
     with autocast_off(torch.device("cpu")):
         cases = zip(maps, steps, strict=True)
         return [
@@ -101,49 +100,48 @@ def _explain(
     instances: int | None,
 ) -> ScoreReport:
     """The root mean square of the organs' scores, plus the surprise of each wrong count."""
-    scene = Scene(model, labels, structures, spacing)
-    if len(scene.volumes) == 0:
-        missing = name_structure(sorted(set().union(*structures)))
-        return ScoreReport(math.inf, True, 0, 0.0, (f"no voxel has the {missing}",))
-    groups, strays = scene.sort()
-    groups = groups or [np.arange(len(scene.volumes))]
-    counted = _count_organs(model, groups, instances)
-    sizeable = scene.volumes[strays] >= NEGLIGIBLE_SHARE * scene.volumes[groups[0]].sum()
-    if sizeable.any():
-        pieces = model.topology.pieces[-1]
-        surprise = pieces.surprise(pieces.usual + int(sizeable.sum()))
-        counted.append((surprise, plural(int(sizeable.sum()), "stray piece")))
+    organs, pieces, strays, _ = find_organs(labels, structures, spacing, model=model)
+    if not organs:
+        missing = Remark(f"no voxel has the {name_structure(unite(structures))}", "empty")
+        return ScoreReport(math.inf, True, 0, 0.0, (missing,))
+    counted = _count_organs(model, len(organs), instances)
+    shares = pieces.sizes[strays] / np.count_nonzero(organs[0].masks.any(0))
+    if extra := int((shares >= NEGLIGIBLE_SHARE).sum()):
+        usual = model.topology.pieces[-1]
+        remark = Remark(plural(extra, "stray piece"), "strays")
+        counted.append((usual.surprise(usual.usual + extra), remark))
 
     scores, overlaps, surprises, reasons = [], [], [w for w, _ in counted], list(counted)
-    for number, group in enumerate(groups, 1):
-        organ = scene.instance(group)
-        stray = scene.volumes[strays].sum() / scene.volumes[group].sum() if number == 1 else 0
-        measures = measure_organ(model, organ, labels.shape, spacing, float(stray))
+    for number, organ in enumerate(organs, 1):
+        stray = float(shares.sum()) * (number == 1)
+        measures = measure_organ(model, organ, labels.shape, spacing, stray)
         score, why = _judge_shape(model, measures, structures)
         faults = _judge_topology(model, organ, structures)
         faults += _judge_position(model, measures.position) if check_position else []
         scores.append(score)
         surprises += [weight for weight, _ in faults]
         overlaps.append(measures.dice.min().item())
-        prefix = f"organ {number}: " * (len(groups) > 1)
-        reasons += [(weight, prefix + text) for weight, text in faults + why]
+        prefix = f"organ {number}: " * (len(organs) > 1)
+        reasons += [(weight, remark.after(prefix)) for weight, remark in faults + why]
     score = math.hypot(*scores) / math.sqrt(len(scores)) + math.hypot(*surprises)
     unusual = score > model.threshold
-    texts = [text for weight, text in sorted(reasons, reverse=True) if weight >= _NOTABLE]
-    if unusual and not texts:
-        texts = [max(reasons)[1]]
-    if len(groups) > 1 and instances is None and saw_only_crops(model):
-        texts.append(UNCOUNTED)
-    return ScoreReport(score, unusual, len(groups), min(overlaps), tuple(texts))
+    remarks = [remark for weight, remark in sorted(reasons, reverse=True) if weight >= _NOTABLE]
+    if unusual and not remarks:
+        remarks = [max(reasons)[1]]
+    if len(organs) > 1 and instances is None and saw_only_crops(model):
+        remarks.append(
+            Remark("a model of crops does not count organs: pass instances", "uncounted")
+        )
+    return ScoreReport(score, unusual, len(organs), min(overlaps), tuple(remarks))
 
 
-def _count_organs(model: FittedModel, groups: list[np.ndarray], instances: int | None) -> Reasons:
+def _count_organs(model: FittedModel, found: int, instances: int | None) -> Reasons:
     if instances is not None:
-        text = f"{plural(len(groups), 'organ')} in place of {instances}"
-        return [(_WRONG_COUNT, text)] * (len(groups) != instances)
+        text = f"{plural(found, 'organ')} in place of {instances}"
+        return [(_WRONG_COUNT, Remark(text, "organs"))] * (found != instances)
     if saw_only_crops(model):  # a piece that is no organ still shows in its shape's score
         return []
-    return _miscount(model.topology.organs, len(groups), "organ", "")
+    return _miscount(model.topology.organs, found, "organ", "")
 
 
 def saw_only_crops(model: FittedModel) -> bool:
@@ -159,13 +157,13 @@ def _judge_shape(
     found = departures(*measures[:4], model.limits.scale_spread)
     unexplained, modes, size = found[0][0].tolist(), found[1].item(), found[2].item()
     reasons = [
-        (modes, f"its modes lie {modes:.1f} standard deviations from the mean"),
-        (abs(size), f"it is {measures.scale.item():.2f} times as wide as usual"),
+        (modes, Remark(f"its modes lie {modes:.1f} standard deviations from the mean", "modes")),
+        (abs(size), Remark(f"it is {measures.scale.item():.2f} times as wide as usual", "size")),
     ]
     for index, labels in enumerate(structures):
         dice, usual = measures.dice[0, index], measures.typical_dice[index]
         text = f"{name_structure(labels)} is rebuilt at a Dice of {dice:.2f}, not {usual:.2f}"
-        reasons.append((unexplained[index], text))
+        reasons.append((unexplained[index], Remark(text, "dice")))
     return unusualness(*found).item(), reasons
 
 
@@ -193,9 +191,9 @@ def _judge_position(model: FittedModel, position: np.ndarray) -> Reasons:
         for usual in model.usual_poses
     )
     text = f"it lies {shift:.1f} standard deviations from its usual place"
-    return [(shift - _USUAL_SHIFT, text)] if shift > _USUAL_SHIFT else []
+    return [(shift - _USUAL_SHIFT, Remark(text, "position"))] if shift > _USUAL_SHIFT else []
 
 
 def _miscount(count: Count, found: int, noun: str, subject: str) -> Reasons:
     text = f"{subject}{plural(found, noun)} in place of {count.usual}"
-    return [] if found == count.usual else [(count.surprise(found), text)]
+    return [] if found == count.usual else [(count.surprise(found), Remark(text, f"{noun}s"))]

@@ -13,7 +13,7 @@ from shapeloss.fit.label_maps import LabelMap
 from shapeloss.geometry.components import Box, grow_box
 from shapeloss.inputs.labels import select_labels
 from shapeloss.integrations.nnunet.labels import PADDING, Labels
-from shapeloss.organs.instances import split_instances
+from shapeloss.organs.finder import split_instances
 
 
 class Sight(Enum):

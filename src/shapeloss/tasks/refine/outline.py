@@ -1,135 +1,112 @@
-"""Moving one organ's outline towards its match: where the network doubts, and the model objects."""
+"""Moving one organ's outline towards the plausible shape that matches it, where it is in doubt.
+
+With a voxel's margin `m`, the usual margin `u`, and its depth `d_k` in the match's class `k`, from
+-1 to 1 truncations, the logit of each class changes by
+
+    strength · gain · max(sure · u - m, 0) · d_k
+
+So the match moves little near its surface, where it is unsure itself, and nothing that is sure.
+"""
 
 import math
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
-from shapeloss.geometry.components import find_pieces
-from shapeloss.inputs.labels import select_labels
-from shapeloss.shape_model.structures import name_structure
-from shapeloss.tasks.refine.certainty import pool
-from shapeloss.tasks.refine.crop import Crop, Move
-
-# The match's say grows with the distance from its surface, up to this many truncations, where it is
-# this many times the doubt. So it moves little near its surface, where it is unsure itself.
-_RAMP, _GAIN = 0.7, 5.0
-# The match is seldom wrong by the first of these, in truncations, and hardly ever by the second.
-_FAR, _VERY_FAR = 0.5, 0.9
-# A weak patch with more of a label than this is no leak, but the structure itself.
-_LARGEST_PATCH = 1 / 3
-# A match has failed if it leaves out the first share of the organ's sure voxels, takes in as much
-# sure background, or holds less than the second share of a structure.
-_MOST_MISSED, _LEAST_FOUND = 0.2, 0.1
-# A shape is implausible if the match to the bare labels objects to it this much, as a share of
-# what the match to the logits does.
-_LEAST_OBJECTION = 0.5
+from shapeloss._utils.words import Remark
+from shapeloss.geometry.components import dilate, find_pieces
+from shapeloss.geometry.sampling import Grid
+from shapeloss.matching.matcher import BAND, Matcher
+from shapeloss.shape_model.frame import TRUNCATION
+from shapeloss.shape_model.neighbours import reconcile
+from shapeloss.tasks.refine.classes import usual_margin
+from shapeloss.tasks.refine.crop import Crop
 
 
-def move_outline(crop: Crop, strength: float) -> Move:
-    """The move towards the match, or an empty one."""
-    certainty = crop.certainty
-    unsure = certainty.doubt.any() or (certainty.weak & certainty.deep).any()
-    if (unsure or strength == math.inf) and (match := crop.match) is not None:
-        leaks = _find_leaks(crop, match)
-        move = _towards(crop, match, leaks, strength)
-        if strength == math.inf or _is_warranted(crop, match, leaks, crop.labels_after(move)):
-            return move
-    return Move(np.zeros_like(crop.own), torch.zeros(len(crop.logits), 0))
-
-
-def _is_warranted(crop: Crop, match: Tensor, leaks: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether the model has grounds to give the organ these labels. Doubt alone is none."""
-    moved = (labels != crop.labels) & ~crop.locked
-    if not moved.any():
-        return False
-    if fault := _fault_of(crop, match):
-        crop.leave_outline(f"the closest plausible shape {fault}")
-        return False
-    if leaks[moved].mean() > 0.5 or _restores(crop, labels) or _mends_shape(crop, match, moved):
-        return True
-    crop.leave_outline("it is plausible as it is")
-    return False
-
-
-def _towards(crop: Crop, match: Tensor, leaks: np.ndarray, strength: float) -> Move:
-    """Favour a class more, the deeper the match holds it."""
-    support = crop.classes.depths(match).div_(_RAMP).clamp_(-1, 1)
-    support[crop.classes.members[:, crop.absent].any(1)] = -1  # none is invented
-    idle = crop.locked | ((crop.labels == 0) & (support[0] >= 1).numpy())
-    if strength == math.inf:
-        offsets = support * crop.certainty.inside - _pooled(crop)
+def move_outline(crop: Crop, matcher: Matcher, strength: float) -> Tensor | None:
+    """What to add to the crop's logits, `(K, *box)`, if anything."""
+    settings, replacing = crop.settings, strength == math.inf
+    if not (replacing or crop.weak.any()):
+        return None
+    surface = _find_surface(crop)
+    doubted = replacing or _is_doubted(crop, surface)
+    if not (doubted or (crop.weak & ~surface).any()):
+        return None
+    depths, dice = _match(crop, matcher, 0.0 if replacing else settings.growth)
+    if dice < settings.least_dice and not replacing:
+        crop.notes.append(Remark("left its outline alone, since no shape matches it", "no_match"))
+        return None
+    if replacing:
+        offsets = depths * crop.typical
+        for rows in crop.classes.kinds:  # the odds within a structure stay
+            offsets[rows] -= crop.logits[rows].amax(0)
     else:
-        doubt = np.where(leaks, crop.certainty.shortfall, crop.certainty.doubt)
-        offsets = support.mul_(torch.from_numpy(doubt) * (strength * _GAIN / 2))
+        shortfall = (settings.sure * crop.usual - crop.margins).clip(min=0)
+        shortfall *= doubted or _find_leaks(crop, depths, surface)
+        offsets = depths * torch.from_numpy(shortfall * (strength * settings.gain))
     # The winner keeps its logit, so that no class outside the model overtakes it.
     offsets += crop.logits.amax(0) - (crop.logits + offsets).amax(0)
-    where = offsets.ne(0).any(0) & ~torch.from_numpy(idle)
-    return Move(where.numpy(), offsets[:, where])
+    idle = crop.locked | ((crop.labels == 0) & (depths[0] > BAND).numpy())
+    return offsets.masked_fill_(torch.from_numpy(idle), 0)
 
 
-def _find_leaks(crop: Crop, match: Tensor) -> np.ndarray:
-    """Weak patches of which most lies far from where the match has its label, as a leak does.
+def _find_surface(crop: Crop) -> np.ndarray:
+    """The voxels on either side of any structure's surface."""
+    sides = [dilate(mask) & dilate(~mask) for mask in crop.masks()]
+    return np.any(sides, 0) & ~crop.locked
 
-    A band along the outline is no such patch, and neither is a weak half of the organ.
+
+def _is_doubted(crop: Crop, surface: np.ndarray) -> bool:
+    """Whether the network hesitates over more than the voxels beside the outline.
+
+    Its margins then creep towards 0 over several voxels. Margins are also low where sharp
+    predictions were averaged, resampled or scaled down in part, but there they fall in steps.
     """
-    depth = crop.classes.of_labels(crop.classes.depths(match).numpy(), crop.labels) * ~crop.locked
-    weak, far = crop.certainty.weak, depth < -_FAR
-    core = weak & crop.certainty.deep & (depth < -_VERY_FAR)
-    if not core.any():
-        return core
-    patches = find_pieces(weak)
-    # A match that is as far off where the network is sure has no say.
-    least = np.maximum(patches.sizes / 2, (far & ~weak).sum())
-    refuted = (patches.count(far) > least) & (patches.count(core) > 0)
-    for label in crop.classes.labels[1:]:
-        mask = crop.own & (crop.labels == label)
-        refuted &= patches.count(mask) <= _LARGEST_PATCH * mask.sum()
-    return patches.mask(np.flatnonzero(refuted))
+    settings, margins = crop.settings, crop.margins
+    if not surface.any():
+        return False
+    # A smooth field crosses 0 anywhere between two voxels, so their margins are spread evenly, and
+    # the lower quartile is a third of the upper. In a split vote, many are ties, or all are alike.
+    lower, upper = np.quantile(margins[surface], 0.25), usual_margin(margins[surface])
+    if not upper / settings.unevenness < 3 * lower < upper * settings.unevenness:
+        return False
+    low = (margins < upper) & ~crop.locked
+    sloping = low & ~surface & (scipy.ndimage.minimum_filter(margins, 3) < settings.fall * margins)
+    sloping &= margins < settings.rise * scipy.ndimage.maximum_filter(margins, 5)
+    return bool(sloping.sum() > settings.least_doubt * (margins.ndim - 1) * low.sum())
 
 
-def _pooled(crop: Crop) -> Tensor:
-    """For each class, the highest logit among those of the same structures."""
-    pooled = torch.empty_like(crop.logits)
-    for rows in crop.classes.kinds:
-        pooled[rows] = pool(crop.logits, rows)
-    return pooled
+def _find_leaks(crop: Crop, depths: Tensor, surface: np.ndarray) -> np.ndarray:
+    """Weak patches that stand out from all around them, and lie mostly far from the match's label.
 
-
-def _fault_of(crop: Crop, match: Tensor) -> str | None:
-    """How the match has failed, if it has. That happens to unusual organs that are right."""
-    inside, sure = match.numpy() < 0, crop.certainty.sure
-    union, sure_organ = inside.any(0), sure & crop.own
-    if (sure_organ & ~union).sum() > _MOST_MISSED * sure_organ.sum():
-        return "leaves out much that the network is sure of"
-    if (sure & (crop.labels == 0) & union).sum() > _MOST_MISSED * crop.own.sum():
-        return "takes in much sure background"
-    for index, labels in enumerate(crop.classes.structures):
-        held = inside[index][crop.own & select_labels(crop.labels, labels)]
-        if held.sum() < _LEAST_FOUND * len(held) and index not in crop.absent:
-            return f"misses {name_structure(labels)}"
-    return None
-
-
-def _restores(crop: Crop, labels: np.ndarray) -> bool:
-    """Whether a structure that the organ lacks would appear."""
-    before = crop.labels[crop.own]
-    return any(
-        select_labels(labels, structure).any() and not select_labels(before, structure).any()
-        for structure in crop.classes.structures
-    )
-
-
-def _mends_shape(crop: Crop, match: Tensor, moved: np.ndarray) -> bool:
-    """Whether the model objects to what would move, even when it sees none of the doubt.
-
-    The match follows the doubt, so it differs from any outline that is less sure on one side. If
-    the model can draw that outline too, it has no ground to prefer its own.
+    A band along the outline is no such patch, and neither is a tile whose logits are all smaller.
     """
+    depth = np.select([crop.labels == label for label in crop.classes.labels], depths.numpy())
+    patches, leaks = find_pieces(crop.weak), np.zeros_like(surface)
+    far = depth < -crop.settings.leak
+    refuted = (patches.count(far) > patches.sizes / 2) & (patches.count(far & ~surface) > 0)
+    for patch in np.flatnonzero(refuted).tolist():
+        inside = patches.mask([patch])
+        around = crop.margins[dilate(inside) & ~inside]
+        if usual_margin(crop.margins[inside]) < crop.settings.weak * np.median(around):
+            leaks |= inside
+    return leaks
 
-    def objection(sdm: Tensor) -> float:
-        depths = crop.classes.depths(sdm[:, torch.from_numpy(moved)]).numpy()
-        return -float(crop.classes.of_labels(depths, crop.labels[moved]).sum())
 
-    return objection(crop.match_labels()) > _LEAST_OBJECTION * objection(match)
+def _match(crop: Crop, matcher: Matcher, growth: float) -> tuple[Tensor, float]:
+    """The depths `(K, *box)` in the match's classes, and its Dice. Weak voxels count for less."""
+    weight = (crop.margins / (crop.settings.weak * crop.usual).clip(min=1e-30)).clip(max=1)
+    weight, masks = torch.from_numpy(weight * ~crop.locked), torch.from_numpy(crop.masks())
+    spacing = torch.tensor([crop.spacing], dtype=torch.float32)
+    shape, overlap = matcher((masks * weight)[None], spacing, visible=weight[None, None])
+    sdm = matcher.space.render(shape, Grid(crop.own.shape, spacing))[0]
+    sdm -= growth / TRUNCATION
+    depths = crop.classes.depths(reconcile(sdm[None], crop.model.summary, 1.0)[0]).clamp_(-1, 1)
+    for mask, count, rows in zip(
+        masks, crop.model.topology.pieces, crop.classes.members.T, strict=False
+    ):
+        if count.frequencies[0] and mask.sum() < crop.settings.speck * masks.sum():
+            depths[rows] = 2.0 * mask - 1  # some organs lack it, so a speck of it stays as it is
+    return depths, overlap.dice().item()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shapeloss._utils.words import plural
+from shapeloss._utils.words import Remark, plural
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,10 @@ class RefineReport:
         organs: How many organs it found.
         added: The voxels that each label gained. Labels that gained none are not listed.
         removed: The voxels that each label lost.
-        notes: What it mended, what it left alone, and why.
+        notes: What it mended, what it left alone, and why. Each is text with a `code`:
+            `removed_piece`, `closed_gap`, `filled_hole`; `kept_piece`, `kept_hole`, `kept_opening`,
+            `missing`, `no_match`, `organ_count`; or, if the case was left alone, `empty`,
+            `specks`, `nan`, `poor_model` or `no_strength`.
 
     Examples:
         >>> print(RefineReport(2, {1: 40}, {1: 310}, ("removed 1 stray piece",)))
@@ -23,7 +26,7 @@ class RefineReport:
     organs: int
     added: dict[int, int]
     removed: dict[int, int]
-    notes: tuple[str, ...]
+    notes: tuple[Remark, ...]
 
     @property
     def changed(self) -> bool:

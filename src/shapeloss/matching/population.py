@@ -10,19 +10,8 @@ from torch import Tensor
 
 from shapeloss._utils.module import Module
 from shapeloss.geometry.pose import Pose
-from shapeloss.matching.teaching.coarse_model import CoarseModel, Shape
-
-# The running moments remember about this many samples: few enough to follow a learning network.
-_MEMORY = 100
-# Where organs differ by far more than this many radii, so do two groups of patients. A shift of the
-# mean is then more likely to be true than a bias, and little of it is removed.
-_USUAL_BIAS = 0.15
-# Taught by its own matches, a network drifts towards the mean shape. So the spread is restored
-# too, but only by this power, since an uncertain prediction should vary less than the truth.
-_SPREAD_POWER = 0.5
-# Averaged and interpolated distance maps are thinner than real organs, which cost hippocampi an
-# eighth of their volume. The surface grows at this rate per sample, by up to this many radii.
-_GROWTH_RATE, _MOST_GROWTH = 0.005, 0.03
+from shapeloss.matching.settings import Teaching
+from shapeloss.matching.space import Shape, ShapeSpace
 
 
 class Population(Module):
@@ -34,21 +23,22 @@ class Population(Module):
         matches: How many matches those have seen.
         growth: By how many radii the taught surfaces move outwards, to keep the predictions' mean
             volume that of the masks.
-        trust: The share `(1 + K,)` of each running mean that is taken for a bias.
+        bias_share: The share `(1 + K,)` of each running mean that is taken for a bias.
     """
 
     moments: Tensor
     matches: Tensor
     growth: Tensor
-    trust: Tensor
+    bias_share: Tensor
 
-    def __init__(self, model: CoarseModel, scales: np.ndarray) -> None:
+    def __init__(self, space: ShapeSpace, scales: np.ndarray, settings: Teaching) -> None:
         super().__init__()
+        self.settings, self.dims = settings, space.frame.dims
         self.log_scale = float(np.log(scales).mean())
-        by_modes = model.metric()[0].diagonal()[model.pose_size :]
+        by_modes = space.surface_metric()[0].diagonal()[space.pose_size :]
         variances = torch.cat([by_modes.new_tensor([np.log(scales).var()]), by_modes]).float()
         typical = torch.stack([torch.zeros_like(variances), torch.ones_like(variances)])
-        self.register_state("trust", 1 / (1 + variances / _USUAL_BIAS**2), saved=False)
+        self.register_state("bias_share", 1 / (1 + variances / settings.usual_bias**2), saved=False)
         self.register_state("moments", typical)
         self.register_state("matches", torch.zeros((), dtype=torch.long))
         self.register_state("growth", torch.zeros((), dtype=torch.float32))
@@ -66,19 +56,20 @@ class Population(Module):
         powers = torch.stack([values, values.square()], 1)
         change = torch.where(usable[:, None, None], powers - self.moments, 0).sum(0)
         count = usable.sum()
-        self.moments.add_(change / (self.matches.clamp(max=_MEMORY) + count + 1))
+        self.moments.add_(change / (self.matches.clamp(max=self.settings.memory) + count + 1))
         self.matches.add_(count)
 
-    def regulate(self, scales: Tensor, usable: Tensor) -> None:
-        """Adjust `growth` to the predictions' `scales` `(B,)`, as their volumes give them."""
-        excess = torch.where(usable, scales.log() - self.log_scale, 0).nan_to_num().clamp(-0.2, 0.2)
-        most = _MOST_GROWTH * self.trust[0]
-        self.growth.copy_((self.growth - _GROWTH_RATE * excess.sum()).clamp(-most, most))
+    def regulate(self, volumes: Tensor, usable: Tensor) -> None:
+        """Adjust `growth` to the predictions' `volumes` `(B,)`, in typical organs."""
+        excess = torch.where(usable, volumes.log() / self.dims - self.log_scale, 0).nan_to_num()
+        change = excess.sum() / (2 * self.settings.memory)
+        most = self.settings.most_growth * self.bias_share[0]
+        self.growth.copy_((self.growth - change).clamp(-most, most))
 
     def correct(self, shape: Shape) -> Shape:
         """`shape` without the bias."""
         (rotation, translation, scale), (mean, square) = shape.pose, self.moments.unbind()
-        gain = (square - mean.square())[1:].clamp(0.1, 10) ** (-_SPREAD_POWER / 2)
-        bias = self.trust * mean
+        gain = (square - mean.square())[1:].clamp(0.1, 10) ** (-self.settings.spread_power / 2)
+        bias = self.bias_share * mean
         coefficients = (shape.coefficients - mean[1:]) * gain + (mean - bias)[1:]
         return Shape(Pose(rotation, translation, scale / bias[0].exp()), coefficients)

@@ -1,0 +1,73 @@
+"""What was tuned, on validation patients. Lengths are in radii of the typical organ."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Matching:
+    """How hard to look for a prediction's match.
+
+    Attributes:
+        noise: The error of a predicted surface. More holds the match nearer the mean.
+        alignments: The solver's.
+        flips: Whether to fit every flip of the first guess, and keep the best fit.
+    """
+
+    noise: float = 0.012
+    alignments: int = 3
+    flips: bool = False
+
+
+@dataclass(frozen=True)
+class Teaching:
+    """How `PartialLabelLoss` makes its masks.
+
+    Attributes:
+        matching: For the first step.
+        sharpness: Multiplies the log-odds. The match should see the outline, and not how sure the
+            network is.
+        least_visible: A match counts if this share of it is in view,
+        least_predicted: if each structure is labelled, or predicted on this share of its match,
+        least_dice: and once the network has found the organ this well. An earlier match lies
+            anywhere, and would teach the true organ as background.
+        memory: The running means remember about this many samples: few enough to follow a
+            learning network.
+        usual_bias: Where organs differ by far more than this, so do two groups of patients. A shift
+            of the mean is then more likely to be true than a bias, and little of it is removed.
+        spread_power: Taught by its own matches, a network drifts towards the mean shape. So their
+            spread is restored, by this power.
+        most_growth: Averaged distance maps are thinner than real organs, which cost hippocampi an
+            eighth of their volume. The surface grows by up to this to make up for it.
+        network_error: How far the network's surface is thought to err. A third of this gives better
+            masks and worse networks, which learn slowly from a timid correction.
+        margin: A lone click pulls until it lies about this far inside its structure, since it is
+            more likely in the middle than at the edge.
+        outline_margin: The same for a drawn outline.
+        independent_cells: Labels near the surface repeat each other: however many cells they fill,
+            they count as this many.
+        anchor_steps: The solver's steps towards the labels.
+        edge: The mask's log-odds change by 1 over this length.
+        own_weight: This share of the network's own log-odds is added, so that it keeps the image's
+            edges where the modes miss them.
+        surest: Those are capped at this first, so that no blob outvotes the shape.
+        crowded: If this share of the samples has labels on a further organ, any may show one.
+    """
+
+    matching: Matching = Matching()
+    sharpness: float = 3.0
+    least_visible: float = 0.9
+    least_predicted: float = 0.25
+    least_dice: float = 0.65
+    memory: int = 100
+    usual_bias: float = 0.15
+    spread_power: float = 0.5
+    most_growth: float = 0.03
+    network_error: float = 0.12
+    margin: float = 0.1
+    outline_margin: float = 0.03
+    independent_cells: int = 8
+    anchor_steps: int = 3
+    edge: float = 0.025
+    own_weight: float = 0.8
+    surest: float = 5.0
+    crowded: float = 0.05

@@ -1,1 +1,0 @@
-"""Whole masks for partial labels, guessed anew in every training step."""
