@@ -11,6 +11,7 @@ from benchmarks.accuracy.records import RESULTS, read_records
 from benchmarks.accuracy.tasks import SETUPS
 from benchmarks.differences import paired_difference
 from benchmarks.records import Record
+from benchmarks.tables import table as markdown
 
 Runs = dict[int, Record]
 """One arm's records, by seed."""
@@ -39,12 +40,6 @@ def change(runs: Runs, baseline: Runs, metric: str) -> str:
     return f"{mean:+.2f}" + ("" if np.isnan(margin) else f" ± {margin:.2f}")
 
 
-def markdown(rows: list[list[str]]) -> str:
-    """The first row is the header. All columns but the first are aligned right."""
-    rule = ["---"] + ["--:"] * (len(rows[0]) - 1)
-    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]])
-
-
 def table(records: list[Record], against: str | None = None) -> str:
     """Each arm's means, and in brackets its differences from `against` or from the plain loss."""
     arms, metrics = by_arm(records), list(records[0]["scores"])
@@ -59,7 +54,7 @@ def table(records: list[Record], against: str | None = None) -> str:
         rows.append(
             [arm, str(len(runs)), f"{seconds:.0f}", *(c.removesuffix(" ()") for c in cells)]
         )
-    return markdown(rows)
+    return markdown(rows[0], rows[1:])
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -13,10 +13,10 @@ import torch
 
 import shapeloss as sl
 from benchmarks.accuracy.records import RESULTS
-from benchmarks.accuracy.report import markdown
 from benchmarks.caching import CACHE, lock
 from benchmarks.datasets import ECHO, Parts
 from benchmarks.records import Record, recorded
+from benchmarks.tables import table
 from shapeloss.demo.unet import UNet
 
 FRAMES, STEPS, BATCH, LEARNING_RATE = 48, 400, 4, 1e-3
@@ -75,7 +75,7 @@ def main() -> None:
             sl.fit_shape_model(parts.training.labels[:FRAMES, 0] == 1, progress=False).save(path)
     model, file = sl.ShapeModel.load(path), options.results / "validation" / "second-head.jsonl"
     torch.set_flush_denormal(True)
-    rows = [["Network", "Anchor", "First head", "Second head", "Largest gap"]]
+    rows = []
     for anchor, name in product(options.anchors, NETWORKS):
         records = [
             recorded(
@@ -89,7 +89,7 @@ def main() -> None:
         first, second = (np.array([r[head] for r in records if r]) for head in ("first", "second"))
         figures = first.mean(), second.mean(), (first - second).max()
         rows.append([name, f"{anchor:g}", *(f"{figure:.1f}" for figure in figures)])
-    print(markdown(rows))
+    print(table(["Network", "Anchor", "First head", "Second head", "Largest gap"], rows))
 
 
 if __name__ == "__main__":

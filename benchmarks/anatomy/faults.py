@@ -9,7 +9,7 @@ from scipy import ndimage, stats
 
 from benchmarks.anatomy import data as sets
 from benchmarks.anatomy.data import Case, cross_fitted, echo_parts, fitted, load
-from benchmarks.anatomy.tables import table
+from benchmarks.tables import table
 from shapeloss import ShapeModel
 from shapeloss.geometry.components import bounding_box, find_pieces
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from benchmarks.accuracy.tasks import Task
 from benchmarks.accuracy.training import arm_logits
-from benchmarks.anatomy.tables import table
 from benchmarks.differences import paired_difference
+from benchmarks.tables import table
 from shapeloss import ShapeModel, metrics
 
 SEEDS = range(5)

@@ -16,7 +16,7 @@ from benchmarks.accuracy.tasks import Task
 from benchmarks.anatomy import data as readers
 from benchmarks.anatomy.data import Case, cross_fitted, echo_parts, fitted, load
 from benchmarks.anatomy.forms import FORMS, Forms
-from benchmarks.anatomy.tables import table
+from benchmarks.tables import table
 from shapeloss import ShapeModel
 from shapeloss.geometry.components import bounding_box
 

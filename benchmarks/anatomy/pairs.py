@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.anatomy.data import fitted, healthy_kidneys, kidney_scans, load
-from benchmarks.anatomy.tables import table
+from benchmarks.tables import table
 from shapeloss import ShapePriorLoss
 from shapeloss.geometry.components import find_pieces
 

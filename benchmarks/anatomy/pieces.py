@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.anatomy.data import cine_slices, cross_fitted, load
-from benchmarks.anatomy.tables import table
+from benchmarks.tables import table
 from shapeloss import metrics, signed_distance
 from shapeloss.geometry.components import count_topology
 

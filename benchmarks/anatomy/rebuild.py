@@ -7,7 +7,7 @@ import torch
 from scipy import ndimage
 
 from benchmarks.anatomy.data import echo_parts, fitted
-from benchmarks.anatomy.tables import table
+from benchmarks.tables import table
 from shapeloss import metrics, signed_distance
 
 
