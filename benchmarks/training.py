@@ -1,6 +1,6 @@
 """One training loop for every arm. A seed fixes the weights, the batches and their augmentation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,12 +16,18 @@ WIDTHS = (8, 16, 32, 64)
 _LAYOUT = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
-def build_unet(dims: int, shares: Tensor, seed: int, widths: Sequence[int] = WIDTHS) -> nn.Module:
+def build_unet(dims: int, shares: Tensor) -> nn.Module:
     """An untrained network, which starts by predicting each class at its share of an image."""
-    torch.manual_seed(seed)
-    net = UNet(dims, 1, len(shares), widths)
+    net = UNet(dims, 1, len(shares), WIDTHS)
     net.head.bias.data.copy_(shares.log())
     return net.to(memory_format=_LAYOUT[dims])
+
+
+def residual_unet(dims: int, classes: int) -> nn.Module:
+    """MONAI's residual U-Net, untrained. Each side of an image must be a multiple of 8."""
+    from monai.networks import nets
+
+    return nets.UNet(dims, 1, classes, WIDTHS, (2, 2, 2), num_res_units=2)
 
 
 def optimize(

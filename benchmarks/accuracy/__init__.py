@@ -1,1 +1,1 @@
-"""Does a loss give better segmentations? Run `python -m benchmarks.accuracy --help`."""
+"""Does a loss give better segmentations, from dense labels or from partial ones?"""

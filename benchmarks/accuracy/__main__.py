@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.accuracy.arms import RECIPES
+from benchmarks.accuracy.arms import ARMS
 from benchmarks.accuracy.records import RESULTS, run
-from benchmarks.accuracy.tasks import SETUPS, Task
-from benchmarks.accuracy.tuned import ARMS
+from benchmarks.accuracy.tasks import KINDS, SETUPS, Task, task_names
+from benchmarks.accuracy.tuned import DEFAULT_ARMS
 from benchmarks.caching import CACHE
 
 
@@ -21,9 +21,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, required=True, help="holds echo/, hippocampus/ and the others")
-    add("--tasks", nargs="+", choices=SETUPS, default=list(SETUPS))
-    add("--arms", nargs="+", help=f"NAME or NAME,OPTION=VALUE, of {', '.join(RECIPES)}")
-    add("--seeds", nargs="+", type=int, default=[0, 1, 2, 3, 4])
+    add("--tasks", nargs="+", choices=[*KINDS, *SETUPS], default=KINDS)
+    add("--arms", nargs="+", help=f"NAME or NAME,OPTION=VALUE, of {', '.join(ARMS)}")
+    add("--seeds", nargs="+", type=int, help="by default five, or three with partial labels")
     add("--split", choices=("validation", "test"), default="validation")
     add("--device", default="cpu")
     add("--results", type=Path, default=RESULTS, help="where the records go")
@@ -31,9 +31,10 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
 
     torch.set_num_threads(1)
-    for name in options.tasks:
+    for name in task_names(options.tasks):
         task = Task(name, options.data, options.cache, options.device)
-        for arm, seed in product(options.arms or ARMS[name], options.seeds):
+        seeds = options.seeds or range(5 if task.setup.dense else 3)
+        for arm, seed in product(options.arms or DEFAULT_ARMS[name], seeds):
             outcome = "left to another process"
             if record := run(task, arm, seed, options.split, options.results):
                 outcome = ", ".join(f"{k} {np.mean(v):.2f}" for k, v in record["scores"].items())

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 import shapeloss as sl
-from benchmarks.accuracy.records import RESULTS
+from benchmarks.accuracy.records import RESULTS, Record, recorded
 from benchmarks.caching import CACHE, lock
 from benchmarks.datasets import ECHO, Parts
-from benchmarks.records import Record, recorded
 from benchmarks.tables import table
+from benchmarks.training import residual_unet
 from shapeloss.demo.unet import UNet
 
 FRAMES, STEPS, BATCH, LEARNING_RATE = 48, 400, 4, 1e-3
@@ -28,11 +28,7 @@ def build(name: str) -> torch.nn.Module:
 
     if name == "BasicUNet":
         return nets.BasicUNet(2, 1, 2, (8, 8, 16, 32, 64, 8))
-    return (
-        UNet(2)
-        if name == "demo"
-        else nets.UNet(2, 1, 2, (8, 16, 32, 64), (2,) * 3, num_res_units=2)
-    )
+    return UNet(2) if name == "demo" else residual_unet(2, 2)
 
 
 def train(name: str, anchor: float, seed: int, model: sl.ShapeModel, parts: Parts) -> Record:
@@ -82,7 +78,7 @@ def main() -> None:
                 file,
                 {"arm": f"{name},anchor={anchor:g}", "seed": seed},
                 partial(train, name, anchor, seed, model, parts),
-                options.cache / "accuracy" / "locks",
+                options.cache,
             )
             for seed in options.seeds
         ]

@@ -1,4 +1,4 @@
-"""A data set like each paper's, whose images are simulated."""
+"""A data set like the shape paper's: kidneys, in simulated ultrasound."""
 
 import zlib
 from collections.abc import Iterator
@@ -10,11 +10,10 @@ from scipy import ndimage
 from benchmarks.augmentation import Augmentation
 from benchmarks.datasets import Dataset, Scan
 from shapeloss.io import list_masks, read_mask
-from shapeloss.synthetic import oct_volume, ultrasound_image
+from shapeloss.synthetic import ultrasound_image
 from shapeloss.synthetic.kidney import random_rotation, voxel_centres
 
 KIDNEY_GRID, KIDNEY_SPACING = (40, 32, 32), (4.0, 4.0, 4.0)
-OCT_GRID, OCT_SPACING = (17, 64, 96), (6 / 17, 0.01, 0.0625)
 
 
 def ultrasound_kidneys(data: Path) -> Iterator[Scan]:
@@ -43,16 +42,9 @@ def ultrasound_kidneys(data: Path) -> Iterator[Scan]:
                     shadows=5,
                     look_alikes=10,
                 )
+                image = (image - image.mean()) / image.std()
                 patient = path.name.rpartition("_")[0]
-                yield Scan(patient, f"{path.name}_{pose}", _standardized(image), mask)
-
-
-def retinas(data: Path) -> Iterator[Scan]:
-    """Simulated OCT, one B-scan at a time. It reads nothing from `data`."""
-    for seed in range(90):
-        eye = oct_volume(seed, shape=OCT_GRID)
-        for image, mask in zip(_standardized(eye.image), eye.mask, strict=True):
-            yield Scan(f"eye-{seed}", f"eye-{seed}", image, mask)
+                yield Scan(patient, f"{path.name}_{pose}", image, mask)
 
 
 ULTRASOUND_KIDNEYS = Dataset(
@@ -61,19 +53,6 @@ ULTRASOUND_KIDNEYS = Dataset(
     KIDNEY_SPACING[0],
     augmentation=Augmentation((0, 1), 15, unwarped=0.5),
 )
-RETINAS = Dataset(
-    retinas,
-    (40 * OCT_GRID[0], 20 * OCT_GRID[0], 30 * OCT_GRID[0]),
-    1.0,
-    "pixels",
-    augmentation=Augmentation((1,), 10, unwarped=0.5),
-    steps=700,
-    batch_size=4,
-)
-
-
-def _standardized(image: np.ndarray) -> np.ndarray:
-    return (image - image.mean()) / image.std()
 
 
 def _posed(

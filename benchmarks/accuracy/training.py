@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from benchmarks.accuracy.arms import plan
+from benchmarks.accuracy.arms import Plan, read_arm
 from benchmarks.accuracy.tasks import Task
 from benchmarks.caching import cached
-from benchmarks.training import build_unet, optimize, predict
+from benchmarks.training import optimize, predict
 from shapeloss import WithDistanceHead
 
 
 class Trained(NamedTuple):
-    """A network, and how long its steps took."""
+    """A network, and how long its steps took, with those of the arm that it went on from."""
 
     net: nn.Module
     seconds: float
@@ -22,19 +22,9 @@ class Trained(NamedTuple):
 
 def trained(task: Task, arm: str, seed: int) -> Trained:
     """The arm's network, from the cache if it has been trained before under this name."""
-    cases, dataset = task.labelled(seed), task.dataset
-    counts = cases.labels.flatten().bincount(minlength=dataset.classes) + 1
-    net = build_unet(len(task.spacing), counts / counts.sum(), seed, task.setup.widths)
-
-    def train() -> tuple[dict[str, Tensor], float]:
-        criterion, head = plan(task, arm, seed)
-        torch.manual_seed(seed)  # the second head is the same whether or not a fit came first
-        learner = net if head is None else WithDistanceHead(net, head, layer="head")
-        start, data = _clock(task.device), (cases.images, cases.labels, dataset)
-        optimize(learner.to(task.device), criterion, *data, seed=seed, steps=dataset.steps)
-        return net.state_dict(), _clock(task.device) - start
-
-    weights, seconds = cached(task.cache / "accuracy" / task.name / f"{arm}_seed-{seed}.pt", train)
+    net, (call, _, key) = task.network(seed), read_arm(task, arm)
+    path = task.cache / "accuracy" / task.name / f"{key}_seed-{seed}.pt"
+    weights, seconds = cached(path, lambda: _train(net, task, call(seed), seed))
     net.load_state_dict(weights)
     return Trained(net.to(task.device).eval(), seconds)
 
@@ -42,6 +32,23 @@ def trained(task: Task, arm: str, seed: int) -> Trained:
 def arm_logits(task: Task, arm: str, seed: int, images: Tensor) -> Tensor:
     """The logits `(N, C, *S)` that the arm's network gives for `images`."""
     return predict(trained(task, arm, seed).net, images)
+
+
+def _train(net: nn.Module, task: Task, plan: Plan, seed: int) -> tuple[dict[str, Tensor], float]:
+    images, steps, seconds = task.labelled(seed).images, round(task.dataset.steps * plan.length), 0
+    labels = task.annotated(seed) if plan.labels is None else plan.labels
+    if plan.start:
+        source, seconds = trained(task, plan.start, seed)
+        net.load_state_dict(source.state_dict())
+        labels, steps = plan.relabel(predict(source, images)), steps // 2
+    torch.manual_seed(seed)  # the second head is the same whether or not a fit came first
+    learner = net if plan.head is None else WithDistanceHead(net, plan.head)
+    data = plan.criterion, images[plan.rows], labels[plan.rows], task.dataset
+    start = _clock(task.device)
+    optimize(
+        learner.to(task.device), *data, seed=seed, steps=steps, learning_rate=plan.learning_rate
+    )
+    return net.state_dict(), seconds + _clock(task.device) - start
 
 
 def _clock(device: str) -> float:

@@ -5,12 +5,12 @@ import pytest
 import torch
 from acorns import acorn, acorns, clicked
 
+from benchmarks.accuracy import annotators, peers, report, tasks
+from benchmarks.accuracy.__main__ import main
+from benchmarks.accuracy.arms import read_arm
+from benchmarks.accuracy.tuned import DEFAULT_ARMS, TUNED
 from benchmarks.augmentation import UNLABELLED, Augmentation
 from benchmarks.datasets import Dataset, Scan
-from benchmarks.partial import annotators, peers, report, tasks
-from benchmarks.partial.__main__ import main
-from benchmarks.partial.arms import read_arm
-from benchmarks.partial.tuned import ARMS, TUNED
 
 
 def augmented(images, labels, **options):
@@ -61,24 +61,18 @@ def test_interpolation_rebuilds_a_ball_from_three_slices():
 
 
 def test_the_listed_arms_and_options_exist(tmp_path):
-    assert ARMS.keys() == tasks.SETUPS.keys()
-    for name, arms in ARMS.items():
-        names = {read_arm(tasks.Task(name, tmp_path, tmp_path), arm)[0] for arm in arms}
+    assert DEFAULT_ARMS.keys() == tasks.SETUPS.keys()
+    for name, arms in DEFAULT_ARMS.items():
+        task = tasks.Task(name, tmp_path, tmp_path)
+        names = {read_arm(task, arm).key.partition(",")[0] for arm in arms}
         assert TUNED.get(name, {}).keys() <= names
 
 
 def test_the_gap_and_the_gain_are_taken_over_shared_seeds():
     runs = [("partial-loss", 0, 70), ("dense", 0, 90), ("shape-loss", 0, 85), ("shape-loss", 1, 75)]
-    records = [
-        {
-            "arm": arm,
-            "seed": seed,
-            "scores": dict.fromkeys(("dice", "hd95", "size"), (x - 1, x + 1)),
-        }
-        for arm, seed, x in runs
-    ]
-    row = report.table("echo-clicks", records).splitlines()[-1]
-    assert row == "| shape-loss | 2 | 80.0 | 80.0 | +80% | 75% | partial-loss | +15.0 |"
+    records = [{"arm": a, "seed": s, "scores": {"dice": [x - 1, x + 1]}} for a, s, x in runs]
+    row = report.summary(records).splitlines()[-1]
+    assert row == "| shape-loss | partial-loss | 2 | 80.00 (+15.00) | 75% |"
 
 
 def noisy_acorns(data):
@@ -93,7 +87,7 @@ def test_a_run_is_recorded_once_and_patients_stay_apart(tmp_path, monkeypatch):
     monkeypatch.setitem(tasks.SETUPS, "echo-clicks", tasks.Setup(dataset, annotators.clicks))
     fit = tasks.fit_shape_model
     monkeypatch.setattr(
-        tasks, "fit_shape_model", lambda *a, **k: fit(*a, **k, pose="moments", cells=900)
+        tasks, "fit_shape_model", lambda *a, **k: fit(*a, **k | {"pose": "moments"}, cells=900)
     )
     arms = ["shape-loss", "size-then-self-training", "dense,count=2", "complete-with-walker"]
     folders = [f"--{name}={tmp_path}" for name in ("data", "results", "cache")]

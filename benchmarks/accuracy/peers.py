@@ -1,4 +1,4 @@
-"""What can be done with partial labels and no shape model."""
+"""What can be done with no shape model, above all with partial labels."""
 
 import numpy as np
 import torch
@@ -10,6 +10,15 @@ from torch import Tensor
 
 from benchmarks.augmentation import UNLABELLED
 from shapeloss.metrics import largest_component
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits, labels[:, 0], ignore_index=UNLABELLED)
+
+
+def squared_error(logits: Tensor, labels: Tensor) -> Tensor:
+    truth = logits.new_zeros(logits.shape).scatter_(1, labels.clamp(min=0), 1)
+    return (logits.softmax(1) - truth).square().mean(1, keepdim=True)[labels != UNLABELLED].mean()
 
 
 def partial_loss(logits: Tensor, labels: Tensor, dice: float = 0.0) -> Tensor:

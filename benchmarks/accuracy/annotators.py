@@ -1,9 +1,13 @@
-"""Simulated partial labels. Each function leaves most of one label map unlabelled."""
+"""Simulated annotators. Each takes a full label map, and leaves some of it unlabelled or none."""
 
 import numpy as np
 
 from benchmarks.augmentation import UNLABELLED
 from shapeloss import labels_from_extreme_points
+
+
+def everything(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return labels
 
 
 def clicks(

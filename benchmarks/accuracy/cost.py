@@ -9,9 +9,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from benchmarks.accuracy.tasks import Task
 from benchmarks.caching import CACHE
-from benchmarks.partial.tasks import Task
-from benchmarks.partial.training import build_network
 from benchmarks.training import forward
 from shapeloss import PartialLabelLoss
 
@@ -20,9 +19,9 @@ def added_cost(task: Task, zoom: int) -> float:
     """As a share of a step with cross-entropy, on images `zoom` times as fine as the task's."""
     size = task.dataset.batch_size
     images = F.interpolate(task.parts.training.images[:size], scale_factor=zoom)
-    labels = task.annotated(task.parts.training, 0)[:size].float()
+    labels = task.annotated(0)[:size].float()
     labels = F.interpolate(labels, scale_factor=zoom)[:, 0].long()
-    net = build_network(task, 0)
+    net = task.network(0)
     optimizer = torch.optim.Adam(net.parameters(), fused=True)
 
     def step(criterion: Callable) -> None:
@@ -37,7 +36,7 @@ def added_cost(task: Task, zoom: int) -> float:
 
 def completion_seconds(task: Task) -> float:
     """The slowest of five scans."""
-    model, labels = task.shape_model(), task.annotated(task.parts.validation, 0)[:5]
+    model, labels = task.shape_model(), task.annotated(0, task.parts.validation)[:5]
     model.complete(labels[:1], spacing=task.spacing)  # loads the distance kernels
     return max(_seconds(model.complete, one[None], spacing=task.spacing) for one in labels)
 

@@ -1,1 +1,0 @@
-"""Training on partial labels, and completing them: the shape model against its peers."""
