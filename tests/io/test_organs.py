@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from shapeloss.io import MaskFolder, read_organ
+from shapeloss.io import MaskFolder
 
 
 def ball(centre=(10, 12, 14), radius=8):
@@ -15,6 +15,10 @@ def ball(centre=(10, 12, 14), radius=8):
 def save(path, labels, spacing=(1, 1, 1)):
     nib.save(nib.Nifti1Image(labels, np.diag([*spacing, 1])), path)
     return path
+
+
+def flaw_of(path, **options):
+    return MaskFolder(path, **options).left_out.get(path.name)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +34,7 @@ def save(path, labels, spacing=(1, 1, 1)):
     ],
 )
 def test_which_organs_count_as_whole(tmp_path, labels, flaw):
-    assert read_organ(save(tmp_path / "a.nii", labels)).flaw() == flaw
+    assert flaw_of(save(tmp_path / "a.nii", labels)) == flaw
 
 
 def test_a_folder_yields_its_whole_organs_and_lists_the_rest(tmp_path):
@@ -65,8 +69,8 @@ def test_what_makes_a_folder_ambiguous(tmp_path):
 def test_an_ignore_label_does_not_join_the_organ_unasked(tmp_path):
     path = save(tmp_path / "a.nii", np.where(ball(radius=5), 1, 255 * ball()))
     with pytest.raises(ValueError, match=r"a\.nii holds the labels 1, 255"):
-        read_organ(path)
-    assert np.array_equal(read_organ(path, labels=[1]).mask, ball(radius=5))
+        MaskFolder(path)
+    assert np.array_equal(list(MaskFolder(path, labels=[1])), [ball(radius=5)])
 
 
 def test_255_alone_is_no_organ_where_other_files_use_it_for_ignoring(tmp_path):
@@ -75,17 +79,16 @@ def test_255_alone_is_no_organ_where_other_files_use_it_for_ignoring(tmp_path):
     assert MaskFolder(tmp_path, labels=[1]).names == ["a.nii", "b.nii"]
     save(tmp_path / "c.nii", np.where(ball(radius=5), 1, 255 * ball()))
     assert MaskFolder(tmp_path, labels=[1]).left_out == {"a.nii": "empty"}
-    assert read_organ(tmp_path / "a.nii", labels=[1]).flaw() == "empty"
 
 
 def test_a_crop_around_two_organs_cuts_neither(tmp_path):
     pair = np.concatenate([ball(), 2 * ball((10, 15, 17))])[3:39, 5:23, 7:25]
     path = save(tmp_path / "a.nii", pair)
-    assert [read_organ(path, labels=[label]).flaw() for label in (1, 2)] == [None, None]
+    assert [flaw_of(path, labels=[label]) for label in (1, 2)] == [None, None]
     segments = {"Segment0_Name": "left", "Segment0_Layer": "0", "Segment0_LabelValue": "1"}
     nrrd.write(str(tmp_path / "a.seg.nrrd"), pair, segments)
-    assert read_organ(tmp_path / "a.seg.nrrd", segment="left").flaw() is None
-    assert read_organ(save(path, pair[6:]), labels=[1]).flaw() == "cut by the scan's edge"
+    assert flaw_of(tmp_path / "a.seg.nrrd", segment="left") is None
+    assert flaw_of(save(path, pair[6:]), labels=[1]) == "cut by the scan's edge"
 
 
 def test_a_broken_file_is_named_and_costs_no_other(tmp_path):
@@ -114,4 +117,4 @@ def test_files_unlike_the_rest_are_left_out(tmp_path):
 
 def test_one_numpy_number_serves_as_the_spacing(tmp_path):
     np.save(tmp_path / "mask.npy", np.eye(3))
-    assert read_organ(tmp_path / "mask.npy", spacing=np.float32(0.5)).spacing == (0.5, 0.5)
+    assert MaskFolder(tmp_path, spacing=np.float32(0.5), keep_cut=True).spacings == [(0.5, 0.5)]

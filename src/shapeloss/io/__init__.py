@@ -2,14 +2,6 @@
 
 from shapeloss.io.cases import list_masks
 from shapeloss.io.files import read_image, read_mask, write_mask
-from shapeloss.io.organs import MaskFolder, Organ, read_organ
+from shapeloss.io.organs import MaskFolder
 
-__all__ = [
-    "MaskFolder",
-    "Organ",
-    "list_masks",
-    "read_image",
-    "read_mask",
-    "read_organ",
-    "write_mask",
-]
+__all__ = ["MaskFolder", "list_masks", "read_image", "read_mask", "write_mask"]

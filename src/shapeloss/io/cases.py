@@ -124,7 +124,10 @@ class Cases:
     def read(self, name: str) -> Case:
         """Open one file."""
         file = self._open(self.paths[name])
-        spacing = spacing_of(file, self._spacing)
+        spacing, given, dims = file.spacing, self._spacing, len(file.shape)
+        if spacing is None and given is not None:
+            with blaming(file.path):
+                spacing = spacing_tuple((given,) * dims if np.isscalar(given) else given, dims)
         white = white_of(file.labels)
         if white is None or self._white_is_a_label:
             return Case(file, file.labels, spacing, None)
@@ -157,15 +160,6 @@ class Cases:
                 if labels.max() in WHITES and white_of(labels) is None:
                     return True
         return False
-
-
-def spacing_of(file: LabelFile, given: Sequence[float] | float | None) -> tuple[float, ...] | None:
-    """The file's own spacing, or else the given one: a number for all axes, or one for each."""
-    if file.spacing is not None or given is None:
-        return file.spacing
-    dims = len(file.shape)
-    with blaming(file.path):
-        return spacing_tuple((given,) * dims if np.isscalar(given) else given, dims)
 
 
 def _stem(path: Path) -> str:

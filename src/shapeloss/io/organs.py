@@ -1,10 +1,9 @@
-"""From label files to one organ each, and from a folder to the masks of a fit."""
+"""From a folder of label files to the masks of a fit."""
 
 import os
 import statistics
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +12,7 @@ from tqdm.auto import tqdm
 from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.fit.label_maps import LabelMap
 from shapeloss.inputs.labels import labels_in, select_labels
-from shapeloss.io.cases import Case, Cases, spacing_of
-from shapeloss.io.label_file import LabelFile
-from shapeloss.io.labels import white_of
+from shapeloss.io.cases import Case, Cases
 from shapeloss.io.segments import renumbered
 from shapeloss.organs.finder import split_instances
 
@@ -23,86 +20,6 @@ EMPTY = "empty"
 CUT = "cut by the scan's edge"
 # Scans of one organ differ tenfold in their voxels' size, and units a thousandfold.
 _OTHER_UNITS = 100
-
-
-class Organ(NamedTuple):
-    """One structure of a label file.
-
-    Attributes:
-        mask: Booleans.
-        spacing: The file's own, or else the one given, or else `None`.
-        labels: Every positive label in the file, chosen or not.
-        cut: Whether the scan's edge cuts it; of paired organs, whether it cuts both.
-    """
-
-    mask: np.ndarray
-    spacing: tuple[float, ...] | None
-    labels: tuple[int, ...]
-    cut: bool = False
-
-    def flaw(self) -> str | None:
-        """Why this is no whole organ, if it is not."""
-        return EMPTY if not self.mask.any() else CUT if self.cut else None
-
-
-def read_organ(
-    path: str | os.PathLike[str],
-    *,
-    labels: Sequence[int] | None = None,
-    segment: str | None = None,
-    spacing: Sequence[float] | float | None = None,
-) -> Organ:
-    """Read one structure from a label file.
-
-    Args:
-        path: Any file that `read_mask` reads.
-        labels: The stored labels that together make the organ; by default all positive ones.
-        segment: Or the name of a segment of a `.seg.nrrd` file.
-        spacing: For a file that stores none: one number for all axes, or one for each.
-
-    Examples:
-        >>> import tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     np.save(f"{folder}/mask.npy", [[0, 1, 2]])
-        ...     organ = read_organ(f"{folder}/mask.npy", labels=[2], spacing=0.5)
-        >>> organ.mask, organ.spacing, organ.labels
-        (array([[False, False,  True]]), (0.5, 0.5), (1, 2))
-    """
-    _require_one_choice(labels, segment)
-    file = LabelFile(Path(path), segment)
-    # One file cannot tell whether its 255 is white or "ignore", so chosen labels count as stored.
-    white = white_of(file.labels) if labels is None else None
-    values = (file.labels > 0).view(np.uint8) if white else file.labels
-    return organ_of(Case(file, values, spacing_of(file, spacing), white), labels)
-
-
-def organ_of(case: Case, labels: Sequence[int] | None) -> Organ:
-    """The union of some labels, by default of all positive ones."""
-    found = labels_in(case.labels)
-    if labels is None:
-        refuse_ignore_label(str(case.file.path), found)
-    chosen = found if labels is None else tuple(labels)
-    return Organ(select_labels(case.labels, chosen), case.spacing, found, _is_cut(case, chosen))
-
-
-def _is_cut(case: Case, labels: tuple[int, ...]) -> bool:
-    values = case.file.beside_other_segments(case.labels)
-    organs = split_instances(values, (labels,), spacing_tuple(case.spacing, values.ndim))
-    return bool(organs) and all(organ.cut for organ in organs)
-
-
-def refuse_ignore_label(name: str, found: tuple[int, ...]) -> None:
-    """For where the organ is to be all the labels that were `found`."""
-    if 255 in found:
-        raise ValueError(
-            f"{name} holds the labels {_listed(found)}, and 255 often marks voxels to ignore. "
-            "Choose the organ's labels."
-        )
-
-
-def _require_one_choice(labels: Sequence[int] | None, segment: str | None) -> None:
-    if labels is not None and segment is not None:
-        raise ValueError("Choose the organ by labels or by segment, not by both.")
 
 
 class MaskFolder:
@@ -151,7 +68,8 @@ class MaskFolder:
         keep_cut: bool = False,
         progress: bool = True,
     ) -> None:
-        _require_one_choice(labels, segment)
+        if labels is not None and segment is not None:
+            raise ValueError("Choose the organ by labels or by segment, not by both.")
         self._cases = Cases(folder, pattern=pattern, segment=segment, spacing=spacing)
         self.left_out: dict[str, str] = {}
         files, errors = {}, []
@@ -231,6 +149,12 @@ def _survey(case: Case, labels: Sequence[int] | None, keep_cut: bool) -> _Survey
     return _Survey(dims, case.spacing, anatomical, found, flaw, case.file.segment_labels)
 
 
+def _is_cut(case: Case, labels: tuple[int, ...]) -> bool:
+    values = case.file.beside_other_segments(case.labels)
+    organs = split_instances(values, (labels,), spacing_tuple(case.spacing, values.ndim))
+    return bool(organs) and all(organ.cut for organ in organs)
+
+
 def _odd_ones(files: dict[str, _Survey]) -> dict[str, str]:
     """The files that cannot be compared with most of the others, and why."""
     flat, solid = ([name for name in files if files[name].dims == dims] for dims in (2, 3))
@@ -270,6 +194,15 @@ def _choose_labels(
             f"{_listed(sorted(found))}. A mask of 0 and 255 reads as 0 and 1."
         )
     return tuple(sorted(set(labels or found)))
+
+
+def refuse_ignore_label(name: str, found: tuple[int, ...]) -> None:
+    """For where the organ is to be all the labels that were `found`."""
+    if 255 in found:
+        raise ValueError(
+            f"{name} holds the labels {_listed(found)}, and 255 often marks voxels to ignore. "
+            "Choose the organ's labels."
+        )
 
 
 def _listed(labels: Sequence[int]) -> str:
