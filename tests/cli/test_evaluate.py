@@ -79,6 +79,7 @@ def test_no_case_drops_out_in_silence(shapeloss):
     assert rows["good", "1"]["dice"] == "100.0"
     for case, cause in causes.items():
         assert cause in rows[case, ""]["note"]
+        assert case in rows[case, ""]["note"]
         assert rows[case, ""]["note"] in out
 
 

@@ -53,7 +53,7 @@ def test_slices_of_volumes_in_one_folder_per_case(shapeloss, egg):
         sl.io.write_mask(f"cases/{seed}/scan.nii", 0 * egg(seed))
         expected += [f"{seed}/seg.nii, slice {i}" for i in range(22) if 5 in egg(seed)[..., i]]
     command = ("fit", "cases", *FIT[2:], "--structures", "2+5,5", "--slices", "--modes", 2)
-    assert "pattern" in shapeloss(*command, fails=True)
+    assert "--pattern '*seg*'" in shapeloss(*command, fails=True)
     shapeloss(*command, "--pattern", "seg*")
     model = sl.ShapeModel.load("kidney.safetensors")
     assert (list(model.summary.names), model.summary.spacing) == (expected, (2, 2))
@@ -85,7 +85,7 @@ def test_variance_chooses_the_modes(shapeloss):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--modes", 8], "at most 7 modes"),
+        (["--modes", 8], "at most 7 modes, too few for --modes 8."),
         (["--modes", 2, "--variance", 0.9], "not both"),
         (["--variance", 95], "--variance"),
         (["--labels", 4], "Their labels: 1, 2"),
@@ -132,6 +132,13 @@ def test_an_interrupted_save_keeps_the_earlier_model(shapeloss, monkeypatch):
     assert sorted(path.name for path in Path().iterdir()) == ["kidney.safetensors", "masks"]
 
 
+def test_an_option_is_spelled_as_the_command_takes_it_and_a_name_as_it_is(shapeloss):
+    for seed in range(2):
+        sl.io.write_mask(f"cut/{seed}.npy", kidney(2, seed).mask[30:])
+    assert "pass --keep-cut." in shapeloss("fit", "cut", *FIT[2:], fails=True)
+    assert "labels=1: No such" in shapeloss("fit", "labels=1", *FIT[2:], fails=True)
+
+
 def test_a_missing_folder_is_named(shapeloss):
     assert "absent: No such file" in shapeloss("fit", "absent", *FIT[2:], fails=True)
 
@@ -155,5 +162,6 @@ def test_segments_that_were_drawn_in_another_order_do_not_mix(shapeloss, egg):
     for choice in (("--structures", "1,2"), ("--labels", "2"), ("--labels", "1", "--slices")):
         error = shapeloss(*command, *choice, fails=True)
         assert "0.seg.nrrd and 2.seg.nrrd give the segment 'wall' the labels 1 and 2" in error
+        assert "--segment wall" in error
     assert len(list(sl.io.MaskFolder("drawn", progress=False))) == 4  # as one organ, they agree
     assert "segment 'core' of 4 files" in shapeloss(*command, "--segment", "core")

@@ -1,10 +1,14 @@
+import pickle
+
 import nibabel as nib
 import nrrd
 import numpy as np
 import pytest
 from PIL import Image
 
+from shapeloss.fit.selection import LeftOutWarning
 from shapeloss.io import MaskFolder
+from shapeloss.io.errors import FileError
 
 
 def ball(centre=(10, 12, 14), radius=8):
@@ -99,6 +103,23 @@ def test_a_broken_file_is_named_and_costs_no_other(tmp_path):
     with pytest.warns(UserWarning, match=r"a\.nii: it is truncated"):
         masks = MaskFolder(tmp_path)
     assert (masks.names, list(masks.left_out)) == (["b.nii"], ["a.nii"])
+    assert masks.left_out["a.nii"].startswith("it is truncated")
+
+
+def test_a_link_to_nowhere_costs_no_other_file(tmp_path):
+    (tmp_path / "a.nii").symlink_to("absent.nii")
+    save(tmp_path / "b.nii", ball())
+    with pytest.warns(LeftOutWarning, match="No such file"):
+        assert MaskFolder(tmp_path).names == ["b.nii"]
+
+
+def test_the_error_of_a_file_survives_a_worker_process(tmp_path):
+    (tmp_path / "a.nii").write_bytes(b"half a download")
+    with pytest.raises(FileError) as caught:
+        MaskFolder(tmp_path)
+    error = caught.value
+    assert pickle.loads(pickle.dumps(error)).path == tmp_path / "a.nii"
+    assert str(type(error)(str(error))) == str(error)  # as a DataLoader raises it again
 
 
 def test_files_unlike_the_rest_are_left_out(tmp_path):

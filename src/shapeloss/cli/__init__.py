@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from shapeloss._utils.extras import needs_extra
-from shapeloss.cli.text import in_options, printable
+from shapeloss.cli.text import describe_error, printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -14,12 +14,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from shapeloss.cli.app import run
 
             return run(sys.argv[1:] if arguments is None else arguments)
-    except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
-    except (ValueError, ModuleNotFoundError) as error:
-        return _fail(str(error))
-
-
-def _fail(message: str) -> int:
-    print(f"Error: {printable(in_options(message))}", file=sys.stderr)
-    return 1
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        print(f"Error: {printable(describe_error(error))}", file=sys.stderr)
+        return 1

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from tqdm.auto import tqdm
 
-from shapeloss.cli.text import in_options, printable
+from shapeloss.cli.text import describe_error, printable
+from shapeloss.io.errors import FileError
 
 _Result = TypeVar("_Result")
 
@@ -28,8 +29,8 @@ class Batch:
             try:
                 result = work(name)
             except (ValueError, OSError) as error:
-                reason = in_options(str(error))
-                self.failures[name] = reason if name in reason else f"{name}: {reason}"
+                prefix = "" if isinstance(error, FileError) else f"{name}: "
+                self.failures[name] = prefix + describe_error(error)
             else:
                 yield name, result
         if len(self.failures) == len(self._names):

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated
@@ -10,6 +11,7 @@ import numpy as np
 from typer import Argument, Option
 
 from shapeloss._utils.files import write_atomically
+from shapeloss._utils.words import plural
 from shapeloss.cli import options
 from shapeloss.cli.batch import Batch
 from shapeloss.cli.text import Row, as_csv, as_table
@@ -18,10 +20,11 @@ from shapeloss.io.labels import WHITES
 from shapeloss.io.segments import renumbered
 from shapeloss.metrics.label_maps import DEFAULT_TOLERANCE, LabelScores, by_label
 
-_SCORES = {"dice": ".2f", "hd95": ".2f", "mean_distance": ".2f", "surface_dice": ".2f"}
-_COUNTS = ("cases", "missed", "invented", "wrong_topology")
+_SCORES = ("dice", "hd95", "mean_distance", "surface_dice")
+_COUNTS = ("missed", "invented", "wrong_topology")
+_FORMATS = dict.fromkeys(_SCORES, ".2f") | dict.fromkeys(("cases", *_COUNTS), "d")
+_COLUMNS = (*_SCORES, "wrong_topology")
 _MOST_LISTED = 10
-_FORMATS = _SCORES | dict.fromkeys(_COUNTS, "d")
 
 
 def evaluate(
@@ -56,8 +59,8 @@ def evaluate(
         options.check_output(output, ".csv", [*ours.paths.values(), *theirs.paths.values()])
     pairs, units = _pair(ours, theirs), set()
 
-    def score(case: str) -> list[Row]:
-        predicted, true = _read_pair(case, ours, theirs, *pairs[case])
+    def score(case: str) -> dict[int, LabelScores]:
+        predicted, true = _read_pair(ours, theirs, *pairs[case])
         target = true.labels
         if ignore is not None:
             target = np.where(true.file.labels == ignore, np.int32(-1), target)
@@ -71,15 +74,11 @@ def evaluate(
             predicted.labels, target, spacing=spacing, labels=chosen, tolerance=tolerance
         )
         units.add("mm" if spacing else "voxels")
-        held = {
-            k: each for k, each in scores.items() if each.predicted.pieces or each.expected.pieces
-        }
-        return [_row(case, label, each) for label, each in held.items()] or [
-            _blank(case, "both empty")
-        ]
+        return {k: s for k, s in scores.items() if s.predicted.pieces or s.expected.pieces}
 
     batch = Batch(pairs)
-    rows = [row for _, found in batch.map("Evaluating", score) for row in found]
+    scored = dict(batch.map("Evaluating", score))
+    rows = [row for case, scores in scored.items() for row in _rows(case, scores)]
     if len(units) > 1:
         raise ValueError("Some cases store a spacing and some do not. Give --spacing for those.")
     if output is None:
@@ -87,19 +86,20 @@ def evaluate(
     else:
         unscored = [_blank(case, reason) for case, reason in batch.failures.items()]
         write_atomically(output, as_csv(rows + unscored))
-    _print_summary(rows, chosen or [])
+    summary = _summarize(scored.values(), chosen or [])
+    print(as_table(summary, _FORMATS) if summary else "No file holds any label.")
     print(
-        f"\nScored {len(pairs) - len(batch.failures)} of {len(pairs)} cases. Lengths are in "
+        f"\nScored {len(scored)} of {len(pairs)} cases. Lengths are in "
         f"{units.pop()}, and the surface Dice has a tolerance of {tolerance:g}."
     )
-    if any(row["note"] in ("missed", "invented") for row in rows):
+    if any(row["missed"] or row["invented"] for row in summary):
         print("A missed or invented organ counts as 0 in both Dice, but has no distances.")
-    batch.finish(_condense(batch.failures))
+    unpredicted = [case for case, (names, _) in pairs.items() if not names]
+    batch.finish(_condense(batch.failures, unpredicted))
 
 
-def _condense(failures: dict[str, str]) -> list[str]:
+def _condense(failures: dict[str, str], alone: list[str]) -> list[str]:
     """The predictions of one fold leave hundreds of labels alone, which would bury the summary."""
-    alone = [case for case, reason in failures.items() if reason == f"{case} has no prediction."]
     if len(alone) <= _MOST_LISTED:
         return list(failures.values())
     listed = ", ".join(alone[:_MOST_LISTED])
@@ -126,12 +126,12 @@ def _pair(ours: Cases, theirs: Cases) -> dict[str, tuple[list[str], list[str]]]:
 
 
 def _read_pair(
-    case: str, ours: Cases, theirs: Cases, predictions: list[str], truths: list[str]
+    ours: Cases, theirs: Cases, predictions: list[str], truths: list[str]
 ) -> tuple[Case, Case]:
     for kind, names in (("prediction", predictions), ("label file", truths)):
         if len(names) != 1:
             several = f"{len(names)} {kind}s: {', '.join(names)}"
-            raise ValueError(f"{case} has {several if names else f'no {kind}'}.")
+            raise ValueError(f"it has {several if names else f'no {kind}'}.")
     predicted, true = ours.read(predictions[0]), theirs.read(truths[0])
     if predicted.file.path.samefile(true.file.path):
         raise ValueError(f"{true.file.path} is both the prediction and the label file.")
@@ -148,56 +148,51 @@ def _read_pair(
     return predicted, true
 
 
-def _row(case: str, label: int, scores: LabelScores) -> Row:
-    note = ", ".join(
-        f"{ours} {what[: -1 if ours == 1 else None]} for {theirs}"
-        for what, ours, theirs in zip(
-            ("pieces", "holes"), scores.predicted, scores.expected, strict=True
-        )
-        if ours != theirs and scores.wrong_topology
-    )
-    if scores.hd95 == math.inf:
-        note = "missed" if scores.expected.pieces else "invented"
-    elif math.isnan(scores.hd95):
-        note = ", ".join(filter(None, [note, "no distances, since its surface is ignored"]))
+def _numbers(scores: LabelScores) -> Row:
     values = 100 * scores.dice, scores.hd95, scores.mean_distance, 100 * scores.surface_dice
-    return {
-        "case": case,
-        "label": label,
-        **dict(zip(_SCORES, values, strict=True)),
-        "wrong_topology": int(scores.wrong_topology),
-        "note": note,
-    }
+    counts = not scores.predicted.pieces, not scores.expected.pieces, scores.wrong_topology
+    return dict(zip(_SCORES + _COUNTS, (*values, *map(int, counts)), strict=True))
+
+
+def _note(scores: LabelScores) -> str:
+    if not (scores.predicted.pieces and scores.expected.pieces):
+        return "missed" if scores.expected.pieces else "invented"
+    counts = zip(("piece", "hole"), scores.predicted, scores.expected, strict=True)
+    notes = [
+        f"{plural(ours, what)} for {theirs}"
+        for what, ours, theirs in counts
+        if scores.wrong_topology and ours != theirs
+    ]
+    if math.isnan(scores.hd95):
+        notes.append("no distances, since its surface is ignored")
+    return ", ".join(notes)
+
+
+def _rows(case: str, scored: dict[int, LabelScores]) -> list[Row]:
+    rows: list[Row] = []
+    for label, scores in scored.items():
+        numbers = {name: _numbers(scores)[name] for name in _COLUMNS}
+        rows.append({"case": case, "label": label, **numbers, "note": _note(scores)})
+    return rows or [_blank(case, "both empty")]
 
 
 def _blank(case: str, note: str) -> Row:
-    numbers = dict.fromkeys(["label", *_SCORES, "wrong_topology"], math.nan)
-    return {"case": case, **numbers, "note": note}
+    return {"case": case, **dict.fromkeys(["label", *_COLUMNS], math.nan), "note": note}
 
 
-def _print_summary(rows: list[Row], chosen: list[int]) -> None:
+def _summarize(cases: Iterable[dict[int, LabelScores]], chosen: list[int]) -> list[Row]:
+    """One row for each label, and one for all labels."""
     groups: dict[int, list[Row]] = {label: [] for label in chosen}
-    for row in rows:
-        if isinstance(row["label"], int):
-            groups.setdefault(row["label"], []).append(row)
-    summary: list[Row] = [
-        {
-            "label": str(label),
-            "cases": len(group),
-            **{name: _mean(group, name) for name in _SCORES},
-            "missed": sum(row["note"] == "missed" for row in group),
-            "invented": sum(row["note"] == "invented" for row in group),
-            "wrong_topology": sum(row["wrong_topology"] == 1 for row in group),
-        }
-        for label, group in sorted(groups.items())
-    ]
-    if len(summary) > 1:
-        totals = {name: sum(int(row[name]) for row in summary) for name in _COUNTS[1:]}
-        means = {name: _mean(summary, name) for name in _SCORES}
-        summary.append({"label": "all", "cases": math.nan, **means, **totals})
-    print(as_table(summary, _FORMATS) if summary else "No file holds any label.")
+    for case in cases:
+        for label, scores in case.items():
+            groups.setdefault(label, []).append(_numbers(scores))
+    summary = [_reduce(str(label), len(rows), rows) for label, rows in sorted(groups.items())]
+    return [*summary, _reduce("all", math.nan, summary)] if len(summary) > 1 else summary
 
 
-def _mean(rows: list[Row], column: str) -> float:
-    values = [float(row[column]) for row in rows]
-    return fmean([value for value in values if math.isfinite(value)] or [math.nan])
+def _reduce(label: str, cases: float, rows: list[Row]) -> Row:
+    """The mean of each score where it is finite, and the sum of each count."""
+    finite = {n: [float(row[n]) for row in rows if math.isfinite(float(row[n]))] for n in _SCORES}
+    means = {name: fmean(values or [math.nan]) for name, values in finite.items()}
+    totals = {name: sum(int(row[name]) for row in rows) for name in _COUNTS}
+    return {"label": label, "cases": cases, **means, **totals}

@@ -17,7 +17,7 @@ from shapeloss.cli.slices import SLICE, slice_axis
 from shapeloss.cli.text import print_left_out, printable
 from shapeloss.fit.label_maps import MAX_MASKS, LabelMap, check_count
 from shapeloss.fit.pipeline import fit_shape_model
-from shapeloss.fit.selection import CUT
+from shapeloss.fit.selection import CUT, LeftOutWarning
 from shapeloss.inputs.labels import select_labels
 from shapeloss.io import MaskFolder, list_masks
 from shapeloss.shape_model.structures import Structures, name_structure
@@ -99,7 +99,7 @@ def fit(
     share: dict[str, Any] = {"variance": variance, "max_modes": MAX_MASKS} if variance else {}
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* left out")  # they are listed instead
+        warnings.simplefilter("ignore", LeftOutWarning)  # they are listed instead
         masks = MaskFolder(
             folder,
             pattern=pattern,

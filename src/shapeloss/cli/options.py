@@ -1,6 +1,7 @@
 """Options that several commands share, and the checks made before any work is done."""
 
 import os
+import textwrap
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -105,7 +106,7 @@ def read_device(name: str) -> torch.device:
     try:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0].split(". ")[0]
+        cause = textwrap.shorten(str(error), 100)  # torch may go on for pages
         raise ValueError(f"--device {name} is not available ({cause}). Try cpu.") from error
     return torch.device(name)
 

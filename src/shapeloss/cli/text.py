@@ -3,9 +3,11 @@
 import csv
 import io
 import math
-import re
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
+
+from shapeloss._utils.errors import OptionError
 
 Row: TypeAlias = Mapping[str, str | float]
 
@@ -17,15 +19,17 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def in_options(message: str) -> str:
-    """One of the library's messages, with options in place of its keyword arguments."""
-    message = re.sub(r"labels=\((\d+), (\d+)\)", r"labels=\1,\2", message)
-    message = message.replace("keep_cut=True", "--keep-cut")
-    return re.sub(r"\b(labels|spacing|modes|axes)=(?=(\S?))", _as_option, message)
-
-
-def _as_option(match: re.Match[str]) -> str:
-    return f"--{match[1]}" + " " * (match[2] not in ("", ","))
+def describe_error(error: Exception) -> str:
+    """An error's message, with the command's option in place of the library's keyword."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if not isinstance(error, OptionError) or not error.option:
+        return str(error)
+    words = ["--" + error.option.replace("_", "-")]
+    if error.value is not None and error.value is not True:
+        parts = error.value if isinstance(error.value, tuple | list) else [error.value]
+        words.append(("x" if error.option == "spacing" else ",").join(map(str, parts)))
+    return error.before + shlex.join(words) + error.after
 
 
 def print_left_out(reasons: Mapping[str, str]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from shapeloss._utils.errors import read_count
+from shapeloss._utils.errors import OptionError, read_count
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off
 from shapeloss.api import ShapeModel
@@ -24,7 +24,7 @@ from shapeloss.fit.framing import (
 from shapeloss.fit.label_maps import LabelMap, MaskStream, check_count
 from shapeloss.fit.pca import PrincipalComponents, cross_validate
 from shapeloss.fit.registration import register
-from shapeloss.fit.selection import Selection, describe_left_out
+from shapeloss.fit.selection import LeftOutWarning, Selection, describe_left_out
 from shapeloss.fit.stn_training import train_transformer
 from shapeloss.fit.training_shapes import TrainingShapes
 from shapeloss.geometry.pose import concatenate_poses
@@ -119,6 +119,7 @@ def fit_shape_model(
             warnings.warn(
                 f"The fit left out {describe_left_out(facts['left_out'])} of the masks or their "
                 "organs. summary.left_out lists them.",
+                LeftOutWarning,
                 stacklevel=2,
             )
         cells = cells or DEFAULT_CELLS[shapes.spacing.shape[1]]
@@ -230,8 +231,6 @@ def _check_memory(count: int, cells: int) -> None:
 def _check_shapes(shapes: TrainingShapes, modes: int | None, cells: int) -> None:
     count, structures = shapes.sdm.shape[:2]
     if modes is not None and modes >= count:
-        raise ValueError(
-            f"{count} masks give at most {count - 1} modes, but modes={modes}. "
-            "Add masks, or ask for fewer modes."
-        )
+        cause = f"{count} masks give at most {count - 1} modes, too few for "
+        raise OptionError(cause, "modes", modes, ". Add masks, or ask for fewer modes.")
     _check_memory(count * structures, cells)

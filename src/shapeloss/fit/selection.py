@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 import torch
 
+from shapeloss._utils.errors import OptionError
 from shapeloss.fit.label_maps import MaskStream, check_count
 from shapeloss.fit.training_shapes import TrainingShapes, join_shapes, reduce_organ
 from shapeloss.geometry.components import NEGLIGIBLE_SHARE, count_topology
@@ -24,7 +25,11 @@ _NARROWEST, _WIDEST = 4.0, 8.0
 _LEAST_BESIDE, _LEAST_SURPLUS = 0.25, 0.67
 
 
-class TooFewOrgans(ValueError):
+class LeftOutWarning(UserWarning):
+    """Some masks or files do not go into the fit."""
+
+
+class TooFewOrgans(OptionError):
     """The masks hold too few whole organs for a model."""
 
 
@@ -165,20 +170,20 @@ class Selection:
 
     def _check(self, organs: list[_Organ]) -> None:
         if len(organs) < 2:
-            reasons = f" It left out {describe_left_out(self.left_out)}." if self.left_out else ""
-            if CUT in self.left_out.values():
-                reasons += " To fit organs that the image's border cuts, pass keep_cut=True."
+            cause = f"A shape model needs at least 2 masks, but got {len(organs)}."
+            if self.left_out:
+                cause += f" It left out {describe_left_out(self.left_out)}."
             if ABSENT in self.left_out.values():
-                reasons += " Check which labels are the organ."
-            raise TooFewOrgans(
-                f"A shape model needs at least 2 masks, but got {len(organs)}.{reasons}"
-            )
+                cause += " Check which labels are the organ."
+            if CUT in self.left_out.values():
+                advice = "To fit organs that the image's border cuts, pass"
+                raise TooFewOrgans(f"{cause} {advice} ", "keep_cut", True, ".")
+            raise TooFewOrgans(cause)
         present = np.any([organ.volumes for organ in organs], 0)
         for labels, found in zip(self.structures or (), present, strict=False):
             if not found:
-                raise ValueError(
-                    f"No fitted mask holds {name_structure(labels)}. Leave it out of structures."
-                )
+                cause = f"No fitted mask holds {name_structure(labels)}."
+                raise OptionError(f"{cause} Leave it out of ", "structures", after=".")
 
 
 def describe_left_out(left_out: dict[str, str]) -> str:

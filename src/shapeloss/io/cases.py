@@ -1,6 +1,5 @@
 """Finding the label files of a data set, and reading them by one rule."""
 
-import errno
 import fnmatch
 import os
 import re
@@ -13,9 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shapeloss._utils.errors import OptionError
 from shapeloss._utils.spacing import spacing_tuple
+from shapeloss.io.errors import blaming
 from shapeloss.io.formats import MASK_SUFFIXES, suffix_of
-from shapeloss.io.label_file import LabelFile, blaming
+from shapeloss.io.label_file import LabelFile
 from shapeloss.io.labels import WHITES, white_of
 
 
@@ -33,9 +34,8 @@ def list_masks(folder: str | os.PathLike[str], pattern: str | None = None) -> li
         ValueError: There is no such file, or a case has several and there is no pattern.
     """
     folder = Path(folder)
-    if not folder.exists():
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(folder))
     if not folder.is_dir():
+        folder.stat()  # raises if it is missing
         return [folder]
     if pattern is not None and Path(pattern).is_absolute():
         raise ValueError(f"The pattern {pattern!r} must be a name, or a path from {folder}.")
@@ -70,9 +70,9 @@ def _require_one_per_case(paths: list[Path]) -> None:
     for parent, count in Counter(path.parent for path in paths).items():
         if count > 1:
             first, second, *_ = (path.name for path in paths if path.parent == parent)
-            raise ValueError(
-                f"{parent} holds {count} files, such as {first} and {second}. Name the folder that "
-                "holds the labels, or give a pattern for their names, such as '*seg*'."
+            holds = f"{parent} holds {count} files, such as {first} and {second}."
+            raise OptionError(
+                f"{holds} Name the labels' folder, or their names, as in ", "pattern", "*seg*", "."
             )
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from shapeloss._utils.files import identities, write_together
+from shapeloss.io.errors import last_line
 from shapeloss.io.formats import MASK_SUFFIXES, read_stored, suffix_of
 from shapeloss.io.pairs import ANALYZE_SUFFIXES, DETACHED_SUFFIXES, check_name, files_of
-from shapeloss.io.stored import last_line
 
 
 def write_through_draft(

@@ -9,8 +9,9 @@ import numpy as np
 from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.inputs.labels import Image, as_array
 from shapeloss.io.drafts import write_through_draft
+from shapeloss.io.errors import blaming
 from shapeloss.io.formats import IMAGE_SUFFIXES, MASK_SUFFIXES, format_of
-from shapeloss.io.label_file import LabelFile, blaming
+from shapeloss.io.label_file import LabelFile
 from shapeloss.io.labels import copy_labels, white_of
 from shapeloss.io.layers import brightness
 from shapeloss.metrics.masks import require_one_case

@@ -1,10 +1,6 @@
 """An opened label file, which can write other labels in its own likeness."""
 
-import errno
 import math
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +8,7 @@ import numpy as np
 
 from shapeloss.geometry.components import bounding_box
 from shapeloss.io.drafts import write_through_draft
+from shapeloss.io.errors import blaming
 from shapeloss.io.formats import MASK_SUFFIXES, read_stored, suffix_of
 from shapeloss.io.labels import copy_labels, refuse_grey_levels
 from shapeloss.io.layers import merge_layers, spread_layers
@@ -54,8 +51,7 @@ class LabelFile:
         A Slicer file that is cropped to its segments gains `room` millimetres on every side.
         """
         self.path = path
-        if not path.exists():
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        path.stat()  # a missing file raises FileNotFoundError, and is not called damaged
         with blaming(path):
             self.stored = read_stored(path, known)
             layers = self.stored.layers
@@ -162,12 +158,3 @@ def _widen(stored: Stored, room: float) -> Stored:
             "at the full extent of its scan."
         )
     return stored.pad([math.ceil(room / step) for step in stored.spacing])
-
-
-@contextmanager
-def blaming(path: Path, action: str = "read") -> Iterator[None]:
-    """Put the file's name in every error."""
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise ValueError(f"Cannot {action} {path}: {error}") from error

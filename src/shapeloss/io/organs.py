@@ -9,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from shapeloss._utils.errors import OptionError
 from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.fit.label_maps import LabelMap
+from shapeloss.fit.selection import LeftOutWarning
 from shapeloss.inputs.labels import labels_in, select_labels
 from shapeloss.io.cases import Case, Cases
+from shapeloss.io.errors import FileError
 from shapeloss.io.segments import renumbered
 from shapeloss.organs.finder import split_instances
 
@@ -76,16 +79,19 @@ class MaskFolder:
         for name in tqdm(self._cases.paths, "Checking files", leave=False, disable=not progress):
             try:
                 files[name] = _survey(self._cases.read(name), labels, keep_cut)
-            except (ValueError, FileNotFoundError) as error:
+            except (FileError, OSError) as error:
                 errors.append(error)
-                self.left_out[name] = str(error).split(f"{name}: ", 1)[-1].rstrip(".")
+                reason = error.reason if isinstance(error, FileError) else str(error)
+                self.left_out[name] = reason.rstrip(".")
         if not files:
             raise errors[0]
         self.left_out |= _odd_ones(files)
         if self.left_out:
             name, reason = next(iter(self.left_out.items()))
             others = f" So are {len(self.left_out) - 1} more." * (len(self.left_out) > 1)
-            warnings.warn(f"A file is left out, {name}: {reason}.{others}", stacklevel=2)
+            warnings.warn(
+                f"A file is left out, {name}: {reason}.{others}", LeftOutWarning, stacklevel=2
+            )
         files = {name: file for name, file in files.items() if name not in self.left_out}
         self.labels = _choose_labels(folder, files, labels)
         self.left_out |= {name: file.flaw for name, file in files.items() if file.flaw}
@@ -122,11 +128,11 @@ def _require_one_numbering(files: dict[str, dict[str, int]], labels: tuple[int, 
         for segment in renumbered(segments, usual):
             if segments[segment] in labels or usual[segment] in labels:
                 first = next(other for other in files if segment in files[other])
-                raise ValueError(
+                cause = (
                     f"{first} and {name} give the segment {segment!r} the labels {usual[segment]} "
-                    f"and {segments[segment]}, so two organs would mix. Choose one segment by its "
-                    "name, or number the segments alike in all files."
+                    f"and {segments[segment]}, so two organs would mix."
                 )
+                raise OptionError(f"{cause} Number them alike, or give ", "segment", segment, ".")
         usual = segments | usual
 
 
@@ -169,10 +175,8 @@ def _odd_ones(files: dict[str, _Survey]) -> dict[str, str]:
         return odd
     lacking = [name for name in most if name not in steps]
     if len(lacking) >= len(steps):
-        raise ValueError(
-            f"{lacking[0]} stores no spacing, but {min(steps)} does, so their sizes cannot be "
-            "compared. Give a spacing for the files that have none."
-        )
+        cause = f"{lacking[0]} stores no spacing, but {min(steps)} does, so no sizes compare."
+        raise OptionError(f"{cause} Give ", "spacing", after=" for the files that have none.")
     odd |= dict.fromkeys(lacking, "it stores no spacing, unlike most")
     usual = statistics.median_low(steps.values())
     for name, step in steps.items():
@@ -199,10 +203,8 @@ def _choose_labels(
 def refuse_ignore_label(name: str, found: tuple[int, ...]) -> None:
     """For where the organ is to be all the labels that were `found`."""
     if 255 in found:
-        raise ValueError(
-            f"{name} holds the labels {_listed(found)}, and 255 often marks voxels to ignore. "
-            "Choose the organ's labels."
-        )
+        cause = f"{name} holds the labels {_listed(found)}, and 255 often marks voxels to ignore."
+        raise OptionError(f"{cause} Give ", "labels", after=" to choose the organ's.")
 
 
 def _listed(labels: Sequence[int]) -> str:

@@ -56,9 +56,7 @@ def merge_segments(stored: Stored, segments: list[Segment]) -> np.ndarray:
     for segment in segments:
         mask = stored.layers[segment.layer] == segment.value
         if not np.isin(labels[mask], (0, segment.label)).all():
-            raise ValueError(
-                f"its segments overlap. Choose one as segment, from {_names(segments)}."
-            )
+            raise ValueError(f"its segments overlap. Choose one segment of {_names(segments)}.")
         labels[mask] = segment.label
     return labels
 

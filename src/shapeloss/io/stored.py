@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from shapeloss.io.errors import FileError
+
 MAX_VOXELS = 2**30
 
 _MILLIMETRES = {
@@ -51,7 +53,7 @@ class Stored:
 def check_size(shape: Sequence[int]) -> None:
     """Refuse a grid that no scan has, before any voxel is allocated."""
     if math.prod(map(int, shape)) > MAX_VOXELS:
-        raise ValueError(
+        raise FileError(
             f"its header declares {' x '.join(map(str, shape))} voxels, over the limit of "
             f"{MAX_VOXELS:,}. If the file is sound, crop or downsample it."
         )
@@ -60,13 +62,3 @@ def check_size(shape: Sequence[int]) -> None:
 def millimetres(unit: str) -> float | None:
     """The length of a unit, or `None` for a word such as "pixel"."""
     return _MILLIMETRES.get(unit.strip().lower().removesuffix("s"))
-
-
-def damaged(suffix: str, cause: object) -> ValueError:
-    """The error for a file that its format's library gave up on."""
-    return ValueError(f"it is truncated, damaged or no {suffix} file ({last_line(cause)}).")
-
-
-def last_line(error: object) -> str:
-    """Where a library's long message gives the reason."""
-    return str(error).strip().rpartition("\n")[2].rstrip(".") or type(error).__name__

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from shapeloss.api import ShapeModel
 from shapeloss.fit.pipeline import fit_shape_model
-from shapeloss.fit.selection import TooFewOrgans
+from shapeloss.fit.selection import LeftOutWarning, TooFewOrgans
 from shapeloss.integrations.nnunet.census import Census, Sight
 from shapeloss.integrations.nnunet.labels import Labels, name_of
 
@@ -77,7 +77,7 @@ def load_models(folder: Path, structures: Sequence[Labels]) -> dict[Labels, Shap
 
 def _fit(census: Census, labels: Labels, options: Mapping[str, Any]) -> ShapeModel | None:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The fit left out")  # the log says how many went in
+        warnings.simplefilter("ignore", LeftOutWarning)  # the log says how many went in
         try:
             model = fit_shape_model(
                 census.examples(labels),

@@ -1,6 +1,7 @@
 """One module for each format, around that format's own library.
 
 Each has `read(path) -> Stored`, and `create(path, labels, spacing)` for a file with no template.
+A reader raises a `FileError` for what it refuses. Any other error counts as damage.
 """
 
 import importlib
@@ -8,7 +9,8 @@ from pathlib import Path
 from types import ModuleType
 
 from shapeloss._utils.extras import needs_extra
-from shapeloss.io.stored import Stored, damaged
+from shapeloss.io.errors import FileError, last_line
+from shapeloss.io.stored import Stored
 
 _MODULES = {
     **dict.fromkeys([".nii", ".nii.gz", ".hdr", ".img", ".mgz", ".mgh"], "nifti"),
@@ -30,7 +32,7 @@ def suffix_of(path: Path) -> str:
 def format_of(path: Path, known: tuple[str, ...]) -> ModuleType:
     """The module for a file, by its name. Only now is its library imported."""
     if suffix_of(path) not in known:
-        raise ValueError(f"its name ends in none of {', '.join(known)}. Use one of them.")
+        raise FileError(f"its name ends in none of {', '.join(known)}. Use one of them.")
     with needs_extra("io"):
         return importlib.import_module(f"{__name__}.{_MODULES[suffix_of(path)]}")
 
@@ -40,7 +42,9 @@ def read_stored(path: Path, known: tuple[str, ...]) -> Stored:
     reader = format_of(path, known)
     try:
         return reader.read(path)
-    except (ValueError, PermissionError):
+    except (FileError, PermissionError):
         raise
     except Exception as error:  # on a damaged file, the libraries raise nearly anything
-        raise damaged(suffix_of(path), error) from error
+        raise FileError(
+            f"it is truncated, damaged or no {suffix_of(path)} file ({last_line(error)})."
+        ) from error

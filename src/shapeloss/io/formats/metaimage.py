@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import SimpleITK as sitk
 
+from shapeloss.io.errors import FileError
 from shapeloss.io.orientation import LPS, new_grid, split_steps
 from shapeloss.io.stored import Stored, check_size
 
@@ -20,7 +21,7 @@ def read(path: Path) -> Stored:
     with path.open("rb") as file:
         header, _, rest = file.read(_LONGEST_HEADER).partition(b"ElementDataFile")
     if re.match(rb" *= *(LIST\S|.*%(?!\d*d))", rest):  # ITK would return garbage, or crash
-        raise ValueError(
+        raise FileError(
             "ITK takes the name of its data file for a list of files. Rename that file, and in "
             "the header too, so that it has no % and does not start with LIST."
         )
@@ -31,7 +32,7 @@ def read(path: Path) -> Stored:
     size = reader.GetSize()
     check_size((*size, reader.GetNumberOfComponents()))
     if math.prod(size[3:]) > 1:
-        raise ValueError(f"it has the shape {size}, not that of one 2D or 3D image.")
+        raise FileError(f"it has the shape {size}, not that of one 2D or 3D image.")
     image = reader.Execute()
 
     dims = min(len(size), 3)
@@ -75,4 +76,4 @@ def _for_itk(path: Path) -> str:
     try:
         return str(path).encode().decode()
     except UnicodeEncodeError as error:  # ITK would abort the process
-        raise ValueError("its path is not in UTF-8, which ITK needs. Rename it.") from error
+        raise FileError("its path is not in UTF-8, which ITK needs. Rename it.") from error

@@ -10,6 +10,7 @@ import numpy as np
 from nibabel.openers import ImageOpener
 from numpy.lib import recfunctions
 
+from shapeloss.io.errors import FileError
 from shapeloss.io.labels import fitting_type
 from shapeloss.io.orientation import new_grid, split_steps
 from shapeloss.io.stored import Stored, check_size
@@ -23,7 +24,7 @@ def read(path: Path) -> Stored:
     image: Any = nib.load(path)
     check_size(image.shape)
     if len(image.shape) < 2 or image.shape[3:4] > (1,):
-        raise ValueError(f"it has the shape {image.shape}, not that of one 2D or 3D image.")
+        raise FileError(f"it has the shape {image.shape}, not that of one 2D or 3D image.")
     voxels = _read_voxels(image)
     if voxels.dtype.names:  # RGB
         voxels = recfunctions.structured_to_unstructured(voxels)

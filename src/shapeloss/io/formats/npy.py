@@ -4,15 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from shapeloss.io.stored import Stored, check_size, damaged
+from shapeloss.io.stored import Stored, check_size
 
 
 def read(path: Path) -> Stored:
     """The array. Nothing is unpickled."""
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
-        raise damaged(".npy", error) from error
+    array = np.lib.format.open_memmap(path, mode="r")
     check_size(array.shape)
     return Stored(np.array(array)[None], lambda target, layers: np.save(target, layers[0]))
 

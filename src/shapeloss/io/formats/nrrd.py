@@ -11,8 +11,9 @@ from typing import Any
 import nrrd
 import numpy as np
 
+from shapeloss.io.errors import FileError
 from shapeloss.io.orientation import LPS, new_grid, split_steps
-from shapeloss.io.stored import Stored, check_size, damaged, millimetres
+from shapeloss.io.stored import Stored, check_size, millimetres
 
 _SPATIAL_KINDS = ("domain", "space", "none", "???")
 _TO_RAS = {
@@ -31,15 +32,9 @@ def read(path: Path) -> Stored:
         # pynrrd would drop the accents from the names of segments, so it is handed text.
         raw_lines = itertools.takewhile(bytes.strip, file)
         lines = [line.decode(errors="surrogateescape").rstrip() for line in raw_lines]
-        try:
-            header = nrrd.read_header(lines or [""])
-        except ValueError as error:
-            raise damaged(".nrrd", error) from error
+        header = nrrd.read_header(lines or [""])
         check_size(header.get("sizes", ()))
-        try:
-            voxels = nrrd.read_data(header, file, str(path))
-        except ValueError as error:
-            raise damaged(".nrrd", error) from error
+        voxels = nrrd.read_data(header, file, str(path))
     return _describe(lines, header, voxels)
 
 
@@ -48,7 +43,7 @@ def _describe(lines: list[str], header: dict[str, Any], voxels: np.ndarray) -> S
     spatial = [axis for axis in range(voxels.ndim) if _is_spatial(header, axis)][:3]
     listed = [axis for axis in range(voxels.ndim) if axis not in spatial]
     if len(spatial) not in (2, 3) or len(listed) > 1:
-        raise ValueError(f"it has the shape {voxels.shape}, not that of one 2D or 3D image.")
+        raise FileError(f"it has the shape {voxels.shape}, not that of one 2D or 3D image.")
     layers = np.moveaxis(voxels, listed[0], 0) if listed else voxels[None]
     fields = {key: value for key, value in header.items() if isinstance(value, str)}
     save = partial(_save, lines, header["encoding"] != "raw", listed)
@@ -104,7 +99,7 @@ def _is_spatial(header: dict[str, Any], axis: int) -> bool:
 
 def _of_axis(header: dict[str, Any], field: str, axis: int) -> Any:
     if len(header[field]) != header["dimension"]:
-        raise ValueError(f"its header's {field!r} does not have one entry for each axis.")
+        raise FileError(f"its header's {field!r} does not have one entry for each axis.")
     return header[field][axis]
 
 

@@ -7,6 +7,7 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
+from shapeloss.io.errors import FileError
 from shapeloss.io.stored import Stored
 
 _BIT_DEPTH = 24  # its place in every PNG file
@@ -23,7 +24,7 @@ def read(path: Path) -> Stored:
         else:
             pixels = np.asarray(picture.convert("RGB") if picture.mode == "CMYK" else picture)
     except Image.DecompressionBombError as error:
-        raise ValueError(f"its header declares a size over the limit. {error}") from error
+        raise FileError(f"its header declares a size over the limit. {error}") from error
     if picture.mode == "L" and depth < 8:  # Pillow stretches these to fill a byte
         pixels = pixels // (255 // (2**depth - 1))
     palette = np.reshape(picture.getpalette() or [], (-1, 3)) if picture.mode == "P" else None
@@ -48,11 +49,11 @@ def _save(like: Image.Image, path: Path, layers: np.ndarray) -> None:
 def create(path: Path, labels: np.ndarray, spacing: tuple[float, ...] | None) -> None:
     """A new grey picture. It has no place for a spacing."""
     if labels.ndim != 2:
-        raise ValueError("a PNG holds one 2D picture. Choose .nii.gz, .nrrd or .tif for a volume.")
+        raise FileError("a PNG holds one 2D picture. Choose .nii.gz, .nrrd or .tif for a volume.")
     _check_range(labels)
     Image.fromarray(labels if labels.dtype == np.uint8 else labels.astype(np.uint16)).save(path)
 
 
 def _check_range(labels: np.ndarray) -> None:
     if labels.min() < 0 or labels.max() >= 2**16:
-        raise ValueError("a PNG holds labels from 0 to 65,535 only. Choose .tif or .npy.")
+        raise FileError("a PNG holds labels from 0 to 65,535 only. Choose .tif or .npy.")

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from shapeloss.io.stored import Stored, check_size, damaged, millimetres
+from shapeloss.io.errors import FileError
+from shapeloss.io.stored import Stored, check_size, millimetres
 
 # Unless it is told the axes, tifffile calls the slices of an ImageJ or OME stack channels. A lone
 # axis with more channels than a microscope usually has is such a stack.
@@ -23,32 +24,26 @@ _OME_OF_THE_OLD_FILE = re.compile(
 
 def read(path: Path) -> Stored:
     """The stored numbers, whatever a viewer would make of them."""
-    try:
-        with tifffile.TiffFile(path) as file:
-            return _read_stack(file)
-    except tifffile.TiffFileError as error:
-        raise damaged(".tif", error) from error
+    with tifffile.TiffFile(path) as file:
+        return _read_stack(file)
 
 
 def _read_stack(file: Any) -> Stored:
     _check_complete(file)
     series, page = file.series[0], file.pages.first
     if any(other.shape != series.shape for other in file.series):
-        raise ValueError("its pages differ in size. Save one stack in each file.")
+        raise FileError("its pages differ in size. Save one stack in each file.")
     shape, axes = (len(file.series), *series.shape), "I" + series.axes
     check_size(shape)
     sizes = dict(zip(axes, shape, strict=True))
     stacked = [axis for axis, size in sizes.items() if size > 1 and axis not in "YXS"]
     maybe_untold = series.kind != "shaped" and page.software == "tifffile.py" and stacked == ["C"]
     if "C" in stacked and not (maybe_untold and sizes["C"] > _MOST_CHANNELS):
-        raise ValueError(
+        raise FileError(
             f"it holds {sizes['C']} channels. Save one channel in each file, or, if they are "
             'slices, save them with the axes "ZYX".'
         )
-    try:
-        voxels = np.stack([each.asarray() for each in file.series]).reshape(shape)
-    except ValueError as error:
-        raise damaged(".tif", error) from error
+    voxels = np.stack([each.asarray() for each in file.series]).reshape(shape)
 
     # Unless it is told the axes, tifffile stores 3 or 4 slices as the planes of a colour picture.
     untold = series.kind == "shaped" and "axes" not in file.shaped_metadata[0]
