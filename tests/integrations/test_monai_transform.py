@@ -41,3 +41,29 @@ def test_what_it_cannot_know_is_asked(model_2d):
         ShapeRefined("pred", model_2d)({"pred": labels[None]})
     transform = ShapeRefined(["pred", "other"], model_2d, spacing=(2, 2.5), allow_missing_keys=True)
     assert torch.equal(transform({"pred": MetaTensor(labels)})["pred"], labels)
+
+
+@pytest.mark.parametrize("logits", [False, True])
+def test_each_of_several_models_refines_its_own_label(model_2d, logits):
+    left, right = (torch.tensor(kidney(2, seed).mask) for seed in (200, 201))
+    truth = torch.cat([1 * left, 3 * right], 1)
+    truth[-2:, :2] = 2  # no model describes it
+    flawed = truth.clone()
+    flawed[0, 0], flawed[0, -2:] = 1, 3
+    prediction = 9.0 * torch.eye(4)[flawed].movedim(-1, 0) if logits else flawed[None]
+    transform = ShapeRefined("pred", {1: model_2d, (3,): model_2d})
+    affine = torch.diag(torch.tensor([2, 2.5, 1, 1]))
+    for given in (prediction, MetaTensor(prediction, affine=affine)):
+        case = transform({"pred": given})
+        assert type(case["pred"]) is type(given)
+        assert torch.equal(case["pred"].argmax(0) if logits else case["pred"][0], truth)
+        removed = {key: report.removed for key, report in case["pred_refine_report"].items()}
+        assert removed == {1: {1: 1}, (3,): {3: 2}}
+
+
+def test_models_that_cannot_go_together_are_refused(model_2d, model_3d):
+    with pytest.raises(ValueError, match="leave labels out"):
+        ShapeRefined("pred", {1: model_2d}, labels=2)
+    for models in ({}, {1: model_2d, 2: model_3d}):
+        with pytest.raises(ValueError, match="at least one model, and not mix"):
+            ShapeRefined("pred", models)

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 
 from shapeloss._utils.extras import needs_extra
+from shapeloss._utils.spacing import Spacing
 from shapeloss.api import ShapeModel
+from shapeloss.inputs.classes import Labels
+from shapeloss.losses._organs import common_spacing
 
 with needs_extra("monai"):
     from monai.config import KeysCollection
@@ -22,10 +25,11 @@ class ShapeRefined(MapTransform):
 
     Args:
         keys: The predictions.
-        shape_model: A fitted model.
+        shape_model: A fitted model, or `{label or tuple of labels: model}`. Several models refine
+            in turn, each with its key as `labels`. The report is then `{key: RefineReport}`.
         spacing: By default it is read from a `MetaTensor`'s affine, and is otherwise the fit's.
-        labels: As for `ShapeModel.refine`.
-        strength: Likewise.
+        labels: As for `ShapeModel.refine`, with a single model.
+        strength: As for `ShapeModel.refine`.
         allow_missing_keys: As for every `MapTransform`.
 
     Examples:
@@ -41,19 +45,29 @@ class ShapeRefined(MapTransform):
     def __init__(
         self,
         keys: KeysCollection,
-        shape_model: ShapeModel,
+        shape_model: ShapeModel | Mapping[Any, ShapeModel],
         *,
         spacing: Sequence[float] | None = None,
-        labels: int | Sequence[int] | Sequence[Sequence[int]] | None = None,
+        labels: Labels = None,
         strength: float = 1.0,
         allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(keys, allow_missing_keys)
         self.shape_model, self.spacing = shape_model, spacing
         self.labels, self.strength = labels, strength
+        if isinstance(shape_model, Mapping) and labels is not None:
+            raise ValueError("The keys of shape_model are the labels, so leave labels out.")
+        if len({model.frame.dims for _, model in self._models}) != 1:
+            raise ValueError("shape_model must hold at least one model, and not mix 2D with 3D.")
+
+    @property
+    def _models(self) -> list[tuple[Any, ShapeModel]]:
+        if isinstance(self.shape_model, Mapping):
+            return list(self.shape_model.items())
+        return [(self.labels, self.shape_model)]
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        result, dims = dict(data), self.shape_model.frame.dims
+        result, dims = dict(data), self._models[0][1].frame.dims
         for key in self.key_iterator(result):
             prediction = torch.as_tensor(result[key])
             if prediction.ndim != dims + 1:
@@ -63,23 +77,30 @@ class ShapeRefined(MapTransform):
                 )
             if len(prediction) > 1 and not prediction.is_floating_point():
                 prediction = prediction.float()  # one-hot, and no batch of label maps
-            result[key], (result[f"{key}_refine_report"],) = self.shape_model.refine(
-                prediction,
-                spacing=self._spacing_of(prediction),
-                labels=self.labels,
-                strength=self.strength,
-                report=True,
+            spacing, reports = self._spacing_of(prediction), []
+            for labels, model in self._models:
+                prediction, (report,) = model.refine(
+                    prediction, spacing=spacing, labels=labels, strength=self.strength, report=True
+                )
+                reports.append(report)
+            result[key] = prediction
+            result[f"{key}_refine_report"] = (
+                dict(zip(self.shape_model, reports, strict=True))
+                if isinstance(self.shape_model, Mapping)
+                else reports[0]
             )
         return result
 
-    def _spacing_of(self, prediction: torch.Tensor) -> Sequence[float] | None:
-        if self.spacing is not None or not isinstance(prediction, MetaTensor):
+    def _spacing_of(self, prediction: torch.Tensor) -> Spacing:
+        if self.spacing is not None:
             return self.spacing
+        if not isinstance(prediction, MetaTensor):
+            return common_spacing([model.default_spacing() for _, model in self._models])
         affine, dims = prediction.affine, prediction.ndim - 1
         steps = affine[:-1, :dims].norm(dim=0).tolist()
         # MONAI gives the identity to whatever came without a geometry, such as a PNG.
         unplaced = torch.equal(affine, torch.eye(len(affine)).to(affine))
-        if unplaced and self.shape_model.summary.spacing != tuple(steps):
+        if unplaced and any(model.summary.spacing != tuple(steps) for _, model in self._models):
             raise ValueError(
                 "The prediction's affine is the identity, so its spacing may be unknown. "
                 f"Pass spacing= to ShapeRefined: {tuple(steps)} if that is the true one."
