@@ -149,15 +149,20 @@ def test_a_missing_extra_is_named(shapeloss, monkeypatch):
     assert 'pip install ".[cli]"' in shapeloss("--help", fails=True)
 
 
+def save_segments(path, labels, **numbers):
+    """An egg as a Slicer file, with these numbers for its wall, its core and other segments."""
+    header = {}
+    for index, (name, label) in enumerate(numbers.items()):
+        fields = {"Name": name, "Layer": "0", "LabelValue": str(label)}
+        header |= {f"Segment{index}_{key}": value for key, value in fields.items()}
+    Path(path).parent.mkdir(exist_ok=True)
+    nrrd.write(path, np.uint8([0, 0, numbers["wall"], 0, 0, numbers["core"]])[labels], header)
+
+
 def test_segments_that_were_drawn_in_another_order_do_not_mix(shapeloss, egg):
-    Path("drawn").mkdir()
     for seed in range(4):
         wall, core = (2, 1) if seed == 2 else (1, 2)
-        header = {}
-        for index, (name, label) in enumerate({"wall": wall, "core": core}.items()):
-            fields = {"Name": name, "Layer": "0", "LabelValue": str(label)}
-            header |= {f"Segment{index}_{key}": value for key, value in fields.items()}
-        nrrd.write(f"drawn/{seed}.seg.nrrd", np.uint8([0, 0, wall, 0, 0, core])[egg(seed)], header)
+        save_segments(f"drawn/{seed}.seg.nrrd", egg(seed), wall=wall, core=core)
     command = ("fit", "drawn", "-o", "egg.safetensors", "--pose", "none")
     for choice in (("--structures", "1,2"), ("--labels", "2"), ("--labels", "1", "--slices")):
         error = shapeloss(*command, *choice, fails=True)
@@ -165,3 +170,23 @@ def test_segments_that_were_drawn_in_another_order_do_not_mix(shapeloss, egg):
         assert "--segment wall" in error
     assert len(list(sl.io.MaskFolder("drawn", progress=False))) == 4  # as one organ, they agree
     assert "segment 'core' of 4 files" in shapeloss(*command, "--segment", "core")
+
+
+def test_a_model_remembers_how_its_segments_were_numbered(shapeloss, egg):
+    for seed in range(4):
+        save_segments(f"drawn/{seed}.seg.nrrd", egg(seed), wall=1, core=2, fat=3)
+    save_segments("swapped.seg.nrrd", egg(9), wall=2, core=1)
+    save_segments("others.seg.nrrd", egg(9), wall=3, core=2, fat=1)
+    fit = ("fit", "drawn", "-o", "egg.safetensors", "--pose", "none")
+    swapped, output = ("egg.safetensors", "swapped.seg.nrrd"), ("-o", "out", "--overwrite")
+
+    shapeloss(*fit, "--labels", 2)
+    for command, *rest in (("score",), ("refine", *output), ("complete", *output)):
+        error = shapeloss(command, *swapped, *rest, fails=True)
+        assert "swapped.seg.nrrd: it gives the segment 'wall' the label 2" in error
+    for choice in (("--labels", 1), ("--segment", "core")):
+        assert "1 organ; unchanged" in shapeloss("refine", *swapped, *output, *choice)
+    shapeloss("score", "egg.safetensors", "others.seg.nrrd")  # the core kept its number
+
+    shapeloss(*fit, "--labels", "1,2")
+    shapeloss("score", *swapped)  # as one organ, they agree

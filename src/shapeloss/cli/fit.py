@@ -1,5 +1,6 @@
 """`shapeloss fit`: from a folder of label files to a model file."""
 
+import json
 import shlex
 import sys
 import warnings
@@ -110,8 +111,9 @@ def fit(
             progress=sys.stderr.isatty(),
         )
         _announce(masks, folder, chosen, segment, slices)
+        numbering = json.dumps(masks.segments) if chosen and masks.segments else None
+        notes = {"segment": segment, "segments": numbering, "slices": "yes" if slices else None}
         chosen = ((1,),) if segment else chosen
-        notes = {"segment": segment, "slices": "yes" if slices else None}
         maps = masks.label_maps(as_one=chosen is None)
         model = fit_shape_model(
             _slices(maps, chosen or (masks.labels,), masks.axes)

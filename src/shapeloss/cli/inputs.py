@@ -1,5 +1,7 @@
 """A label file as the input of a shape model: one image, or for a 2D model, a volume's slices."""
 
+import json
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from shapeloss.api import ShapeModel
 from shapeloss.cli import options
 from shapeloss.cli.slices import slice_axis
 from shapeloss.io.cases import Case, Cases
+from shapeloss.io.label_file import LabelFile
+from shapeloss.io.segments import renumbered
 
 
 class Images(NamedTuple):
@@ -36,12 +40,32 @@ def find_cases(
     segment: str | None,
     spacing: str | None,
     room: float = 0.0,
+    *,
+    labels: list[int] | None = None,
 ) -> Cases:
-    """The files that the options name. Of a Slicer file, the fit's segment is read by default."""
-    steps, usual = options.read_spacing(spacing), model.summary.notes.get("segment")
+    """The files that the options name. Of a Slicer file, the fit's segment is read by default.
+
+    Unless `segment` or `labels` chooses the organ, a file must number its segments as the fit's.
+    """
     return Cases(
-        source, pattern=pattern, segment=segment, spacing=steps, usual_segment=usual, room=room
+        source,
+        pattern=pattern,
+        segment=segment,
+        spacing=options.read_spacing(spacing),
+        usual_segment=model.summary.notes.get("segment"),
+        room=room,
+        check=None if segment or labels else partial(_check_numbering, model),
     )
+
+
+def _check_numbering(model: ShapeModel, file: LabelFile) -> None:
+    found, fitted = file.segment_labels, json.loads(model.summary.notes.get("segments", "{}"))
+    for name in renumbered(found, fitted):
+        if any((found[name] in own) != (fitted[name] in own) for own in model.structures or ()):
+            raise ValueError(
+                f"it gives the segment {name!r} the label {found[name]}, but the model's files "
+                f"gave it {fitted[name]}. Give this file's --labels, or --segment."
+            )
 
 
 def images_of(case: Case, model: ShapeModel) -> Images:

@@ -43,7 +43,7 @@ def refine(
         )
         return images.join(refined), _describe(images, reports)
 
-    cases = find_cases(loaded, predictions, pattern, segment, spacing)
+    cases = find_cases(loaded, predictions, pattern, segment, spacing, labels=chosen)
     rewrite(cases, output, change, title="Refining", overwrite=overwrite)
 
 

@@ -4,7 +4,7 @@ import fnmatch
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -101,6 +101,8 @@ class Case(NamedTuple):
 class Cases:
     """The label files of a data set. The arguments are those of `MaskFolder` and `LabelFile`.
 
+    `check` may refuse a file as it is read.
+
     Attributes:
         paths: Each file by its name, which is its path from the folder.
     """
@@ -114,9 +116,10 @@ class Cases:
         spacing: Sequence[float] | float | None = None,
         usual_segment: str | None = None,
         room: float = 0.0,
+        check: Callable[[LabelFile], None] | None = None,
     ) -> None:
         self.source = Path(source)
-        self._pattern, self._spacing = pattern, spacing
+        self._pattern, self._spacing, self._check = pattern, spacing, check
         self._open = partial(LabelFile, segment=segment, usual_segment=usual_segment, room=room)
         root = self.source if self.source.is_dir() else self.source.parent
         self.paths = {p.relative_to(root).as_posix(): p for p in list_masks(source, pattern)}
@@ -124,6 +127,8 @@ class Cases:
     def read(self, name: str) -> Case:
         """Open one file."""
         file = self._open(self.paths[name])
+        if self._check is not None:
+            self._check(file)
         spacing, given, dims = file.spacing, self._spacing, len(file.shape)
         if spacing is None and given is not None:
             with blaming(file.path):

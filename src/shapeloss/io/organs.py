@@ -3,6 +3,7 @@
 import os
 import statistics
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ class MaskFolder:
         names: The kept files' paths from the folder.
         spacings: One for each of them, or `None` if no file has one.
         labels: The labels that make the organ, as far as they occur.
+        segments: The label of each Slicer segment by name, as in the first file that has it.
         left_out: The reason for each of the other files, by name. Those that are broken, or
             unlike most in dimensions or units, also raise one warning.
         axes: `"RAS"` if the files are volumes that say how they lie in the patient, or `None`.
@@ -98,6 +100,7 @@ class MaskFolder:
         kept = {name: file for name, file in files.items() if file.flaw is None}
         self._all_labels = labels is None
         self._segments = {name: file.segments for name, file in files.items()}
+        self.segments = dict(ChainMap(*self._segments.values()))
         self.names = list(kept)
         self.spacings = [file.spacing for file in kept.values() if file.spacing] or None
         self.axes = "RAS" if kept and all(file.anatomical for file in kept.values()) else None
