@@ -43,7 +43,5 @@ class Batch:
         for reason in self.failures.values() if lines is None else lines:
             print(printable(reason), file=sys.stderr)
         if self.failures:
-            total = len(self._names)
-            raise ValueError(
-                f"{len(self.failures)} of {total} cases were left out, as listed above."
-            )
+            failed, total = len(self.failures), len(self._names)
+            raise ValueError(f"{failed} of {total} cases were left out, as listed above.")

@@ -5,31 +5,23 @@ import shlex
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from enum import StrEnum
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
+from tqdm.auto import tqdm
 from typer import Option
 
 from shapeloss.cli import options
 from shapeloss.cli.facts import print_facts
 from shapeloss.cli.slices import SLICE, slice_axis
-from shapeloss.cli.text import print_left_out, printable
+from shapeloss.cli.text import printable
 from shapeloss.fit.label_maps import MAX_MASKS, LabelMap, check_count
 from shapeloss.fit.pipeline import fit_shape_model
 from shapeloss.fit.selection import CUT, LeftOutWarning
 from shapeloss.inputs.labels import select_labels
 from shapeloss.io import MaskFolder, list_masks
 from shapeloss.shape_model.structures import Structures, name_structure
-
-
-class PoseMethod(StrEnum):
-    """The values of `--pose`."""
-
-    stn = "stn"
-    moments = "moments"
-    none = "none"
 
 
 def fit(
@@ -77,9 +69,9 @@ def fit(
     ] = None,
     modes: Annotated[int | None, Option(min=1, metavar="N", help="Or keep this many.")] = None,
     pose: Annotated[
-        PoseMethod,
+        Literal["stn", "moments", "none"],
         Option(help="Align by a network, by moments alone (much faster), or not at all."),
-    ] = PoseMethod.stn,
+    ] = "stn",
     seed: Annotated[int, Option(min=0, metavar="N", help="Equal seeds give equal models.")] = 0,
     device: options.Device = "cpu",
 ) -> None:
@@ -114,17 +106,16 @@ def fit(
         numbering = json.dumps(masks.segments) if chosen and masks.segments else None
         notes = {"segment": segment, "segments": numbering, "slices": "yes" if slices else None}
         chosen = ((1,),) if segment else chosen
-        maps = masks.label_maps(as_one=chosen is None)
+        # This gives the stream a length, so that the fit's progress bar has an end.
+        maps = tqdm(masks.label_maps(as_one=chosen is None), total=len(masks), disable=True)
         model = fit_shape_model(
-            _slices(maps, chosen or (masks.labels,), masks.axes)
-            if slices
-            else _Files(maps, len(masks)),
+            _slices(maps, chosen or (masks.labels,), masks.axes) if slices else maps,
             structures=chosen,
             instances=instances,
             keep_cut=keep_cut,
             modes=modes,
             **share,
-            pose=pose.value,
+            pose=pose,
             axes=None if slices else masks.axes,
             notes={name: note for name, note in notes.items() if note},
             seed=seed,
@@ -132,7 +123,7 @@ def fit(
             progress=sys.stderr.isatty(),
         )
     model.save(output)
-    print_left_out(model.summary.left_out)
+    _print_left_out(model.summary.left_out)
     if not slices and Counter(model.summary.left_out.values())[CUT] > len(model.summary.names):
         print("Most organs meet the scan's edge. See --keep-cut, or --slices if slices are thick.")
     print()
@@ -143,7 +134,7 @@ def fit(
 def _announce(
     masks: MaskFolder, folder: Path, chosen: Structures | None, segment: str | None, slices: bool
 ) -> None:
-    print_left_out(masks.left_out)
+    _print_left_out(masks.left_out)
     if len(masks) < (1 if slices else 2):
         reasons = "".join(f"; {n} {why}" for why, n in Counter(masks.left_out.values()).items())
         raise ValueError(
@@ -159,21 +150,13 @@ def _announce(
     sys.stdout.flush()
 
 
-class _Files:
-    """A stream that knows its length, so that the fit's progress bar has an end."""
-
-    def __init__(self, maps: Iterator[LabelMap], length: int) -> None:
-        self._maps, self._length = maps, length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[LabelMap]:
-        return self._maps
+def _print_left_out(reasons: dict[str, str]) -> None:
+    for name, reason in reasons.items():
+        print(printable(f"Left out {name}: {reason}"))
 
 
 def _slices(
-    maps: Iterator[LabelMap], structures: Structures, axes: str | None
+    maps: Iterable[LabelMap], structures: Structures, axes: str | None
 ) -> Iterator[LabelMap]:
     """The slices that hold every structure."""
     for labels, spacing, name in maps:

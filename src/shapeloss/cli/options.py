@@ -67,24 +67,22 @@ Device = Annotated[str, Option(metavar="NAME", help="A torch device, such as cud
 
 def read_labels(text: str | None) -> list[int] | None:
     """From `1,2`."""
-    if text is None:
-        return None
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise ValueError(f"--labels takes whole numbers above 0, such as 1 or 1,2, not {text!r}.")
-    return list(map(int, parts))
+    return None if text is None else _read_numbers(text, ",", "--labels", "1 or 1,2")
 
 
 def read_structures(text: str | None) -> Structures | None:
     """From `1,2,3+4`."""
     if text is None:
         return None
-    parts = [[label.strip() for label in part.split("+")] for part in text.split(",")]
-    if not all(label.isdecimal() and int(label) > 0 for part in parts for label in part):
-        raise ValueError(
-            f"--structures takes whole numbers above 0, such as 1,2,3 or 1+2,2, not {text!r}."
-        )
-    return tuple(tuple(map(int, part)) for part in parts)
+    parts = text.split(",")
+    return tuple(tuple(_read_numbers(p, "+", "--structures", "1,2,3 or 1+2,2")) for p in parts)
+
+
+def _read_numbers(text: str, separator: str, option: str, example: str) -> list[int]:
+    parts = [part.strip() for part in text.split(separator)]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise ValueError(f"{option} takes whole numbers above 0, such as {example}, not {text!r}.")
+    return list(map(int, parts))
 
 
 def read_spacing(text: str | None) -> tuple[float, ...] | float | None:

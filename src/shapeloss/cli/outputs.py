@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
+from shapeloss._utils.words import plural
 from shapeloss.cli import options
 from shapeloss.cli.batch import Batch
 from shapeloss.cli.text import printable
@@ -36,7 +37,7 @@ def rewrite(
     for name, (changed, remark) in batch.map(title, work):
         tqdm.write(printable(f"{name}: {remark}"))
         changes.append(changed)
-    files = f"{len(changes)} file{'s' * (len(changes) > 1)}"
+    files = plural(len(changes), "file")
     print(printable(f"Wrote {files} to {output}, {sum(changes)} with changes."))
     batch.finish()
 

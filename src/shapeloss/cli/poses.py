@@ -13,36 +13,36 @@ _RARE = 0.1  # of paired or symmetric organs, up to half fit best as mirror imag
 class PoseReadout:
     """Measures rotations from the fit's most typical one, since the model's own axes are arbitrary.
 
-    No turn leads from a left organ to a right one, so each hand has its own typical rotation.
+    No rotation leads from a left organ to a right one, so each handedness has its own typical one.
 
     Attributes:
         fitted: The poses of the fit's masks.
-        tells_hands: Whether nearly all of them have one hand, so that a mirror image is news.
+        tells_hands: Whether nearly all of them have one handedness, so mirror images are rare.
     """
 
     def __init__(self, summary: FitSummary) -> None:
         parts = summary.rotations, summary.translations, summary.scales
         self.fitted = Pose(*map(torch.tensor, parts))
         proper = self.fitted.rotation.det() > 0
-        self._usual_hand = bool(proper.float().mean() >= 0.5)
+        self._mostly_proper = bool(proper.float().mean() >= 0.5)
         self.tells_hands = bool(self.mirrored(self.fitted).float().mean() <= _RARE)
         self._typical = torch.stack(
-            [_medoid(self.fitted.rotation[proper == hand]) for hand in (False, True)]
+            [_medoid(self.fitted.rotation[proper == each]) for each in (False, True)]
         )
 
     def mirrored(self, pose: Pose) -> Tensor:
         """Whether `(B,)` each pose is a mirror image of most in the fit."""
-        return (pose.rotation.det() > 0) != self._usual_hand
+        return (pose.rotation.det() > 0) != self._mostly_proper
 
     def numbers(self, pose: Pose) -> dict[str, Tensor]:
-        """Scale, shift and turn `(B,)`. The turn, in degrees, is NaN for a hand not in the fit."""
+        """The CSV's columns `(B,)`. Rotations are degrees, or NaN for a handedness not fitted."""
         typical = self._typical[(pose.rotation.det() > 0).long()]
-        turn = rotation_vector(pose.rotation @ typical.mT).rad2deg()
-        turns = ["turn"] if turn.shape[1] == 1 else [f"turn_{axis}" for axis in range(3)]
+        angles = rotation_vector(pose.rotation @ typical.mT).rad2deg()
+        names = ["turn"] if angles.shape[1] == 1 else [f"turn_{axis}" for axis in range(3)]
         return {
             "scale": pose.scale,
             **{f"shift_{axis}": shift for axis, shift in enumerate(pose.translation.mT)},
-            **dict(zip(turns, turn.mT, strict=True)),
+            **dict(zip(names, angles.mT, strict=True)),
         }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from shapeloss import plot
@@ -13,7 +14,7 @@ from shapeloss.api import ShapeModel
 from shapeloss.cli.facts import describe
 from shapeloss.cli.poses import PoseReadout
 from shapeloss.cli.text import printable
-from shapeloss.plot.modes import central_section, shape_along, structure_colours
+from shapeloss.plot.modes import section_widths, sections_along, structure_colours
 from shapeloss.plot.style import BLUE, INK, as_chart, as_picture, class_colour, fill, outline
 from shapeloss.shape_model.structures import name_structure
 
@@ -51,15 +52,16 @@ def render_report(model: ShapeModel, title: str) -> str:
     )
 
 
+def _section_axes(figure: Figure, model: ShapeModel) -> dict[int, Axes]:
+    """A panel for each central section, by the axis across it. All have one scale."""
+    widths = section_widths(model.frame.shape)
+    panels = figure.subplots(1, len(widths), squeeze=False, width_ratios=list(widths.values()))
+    return dict(zip(widths, panels[0], strict=True))
+
+
 def _mean_figure(model: ShapeModel) -> Figure:
     figure = Figure((5, 3), layout="constrained")
-    if model.frame.dims == 2:
-        plot.mean_shape(model, ax=figure.subplots())
-        return figure
-    _, wide, deep = model.frame.shape
-    for axis, ax in zip(
-        (2, 1, 0), figure.subplots(1, 3, width_ratios=[wide, deep, deep]), strict=True
-    ):
+    for axis, ax in _section_axes(figure, model).items():
         plot.mean_shape(model, axis=axis, ax=ax)
     return figure
 
@@ -88,14 +90,10 @@ def _structure_rows(model: ShapeModel) -> list[dict[str, Any]]:
 def _unusual_figures(model: ShapeModel) -> dict[int, Figure]:
     """The sections that the fit kept, under the outline of the mean, by row of the summary."""
     summary, figures = model.summary, {}
-    mean, shape = shape_along(model, 0, 0), model.frame.shape
-    cuts = [0] if len(shape) == 2 else [2, 1, 0]
     for row, sections in zip(summary.unusual_rows.tolist(), summary.unusual_sections, strict=True):
         figure = figures[row] = Figure((3.4, 2.4), layout="constrained")
-        outlines = [np.stack([central_section(sdm, axis) for sdm in mean]) for axis in cuts]
-        widths = [each.shape[2] for each in outlines]
-        panels = figure.subplots(1, len(cuts), squeeze=False, width_ratios=widths)[0]
-        for ax, axis, maps in zip(panels, cuts, outlines, strict=True):
+        for axis, ax in _section_axes(figure, model).items():
+            maps = sections_along(model, 0, 0, axis)
             margins = (len(sections[axis]) - np.array(maps.shape[1:])) // 2
             labels = sections[axis][tuple(map(slice, margins, margins + maps.shape[1:]))]
             for label in np.unique(labels[labels > 0]).tolist():

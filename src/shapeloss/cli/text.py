@@ -32,12 +32,6 @@ def describe_error(error: Exception) -> str:
     return error.before + shlex.join(words) + error.after
 
 
-def print_left_out(reasons: Mapping[str, str]) -> None:
-    """One line for each."""
-    for name, reason in reasons.items():
-        print(printable(f"Left out {name}: {reason}"))
-
-
 def as_table(rows: Sequence[Row], formats: Mapping[str, str]) -> str:
     """Aligned columns. Those in `formats` hold numbers; a missing value is blank."""
     columns = []
@@ -53,7 +47,7 @@ def as_csv(rows: Sequence[Row]) -> bytes:
     file = io.StringIO()
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(rows[0])
-    writer.writerows(map(_inert, row.values()) for row in rows)
+    writer.writerows(map(_csv_cell, row.values()) for row in rows)
     return file.getvalue().encode("utf-8-sig")
 
 
@@ -63,14 +57,10 @@ def _cell(value: str | float, style: str) -> str:
     return "" if math.isnan(value) else format(value, style)
 
 
-def _inert(value: str | float) -> str | float:
-    if not isinstance(value, str):
-        return (
-            value
-            if isinstance(value, int)
-            else float(f"{value:.6g}")
-            if math.isfinite(value)
-            else ""
-        )
-    text = printable(value)
-    return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text
+def _csv_cell(value: str | float) -> str | float:
+    if isinstance(value, str):
+        text = printable(value)
+        return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text
+    if isinstance(value, int):
+        return value
+    return float(f"{value:.6g}") if math.isfinite(value) else ""

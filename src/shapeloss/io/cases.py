@@ -169,6 +169,5 @@ class Cases:
 
 def _stem(path: Path) -> str:
     suffix = suffix_of(path)
-    return (path.name[: -len(suffix)] if suffix in MASK_SUFFIXES else path.name).removesuffix(
-        ".seg"
-    )
+    stem = path.name[: -len(suffix)] if suffix in MASK_SUFFIXES else path.name
+    return stem.removesuffix(".seg")

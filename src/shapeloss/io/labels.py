@@ -53,9 +53,9 @@ def _has_ramps(labels: np.ndarray) -> bool:
     """Whether, where the value changes, it often rises or falls twice in a row."""
     ramps = changes = 0
     for lines in (labels, labels.T):
-        slopes = np.sign(np.diff(lines.astype(np.int64)))
-        ramps += int(np.count_nonzero(slopes[:, 1:] * slopes[:, :-1] > 0))
-        changes += int(np.count_nonzero(slopes))
+        signs = np.sign(np.diff(lines.astype(np.int64)))
+        ramps += int(np.count_nonzero(signs[:, 1:] * signs[:, :-1] > 0))
+        changes += int(np.count_nonzero(signs))
     return ramps > _RAMP_SHARE * changes
 
 

@@ -4,7 +4,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
+from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.io.stored import Stored
 
 LPS = np.diag([-1.0, -1.0, 1.0])
@@ -30,8 +32,6 @@ class Orientation(NamedTuple):
     @classmethod
     def of(cls, stored: Stored) -> "Orientation":
         """A volume grows to the right, anterior and superior. A slice has rows, then columns."""
-        from scipy.optimize import linear_sum_assignment
-
         shape = stored.layers.shape[1:]
         axes = list(range(len(shape)))
         for axis in [axis for axis in axes if shape[axis] == 1]:
@@ -45,7 +45,7 @@ class Orientation(NamedTuple):
         if len(axes) == 2:  # as ITK shows a slice: rows grow towards the back
             directions = LPS @ directions
         # An oblique axis goes to the nearest anatomical one.
-        anatomical, nearest = linear_sum_assignment(np.abs(directions), maximize=True)
+        anatomical, nearest = scipy.optimize.linear_sum_assignment(abs(directions), maximize=True)
         backwards = directions[anatomical, nearest] < 0
         if len(axes) == 2:
             nearest, backwards = nearest[::-1], backwards[::-1]
@@ -88,8 +88,11 @@ def split_steps(steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return lengths, steps / np.where(lengths > 0, lengths, np.nan)
 
 
-def new_grid(labels: np.ndarray, spacing: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
+def new_grid(
+    labels: np.ndarray, spacing: tuple[float, ...] | None
+) -> tuple[np.ndarray, np.ndarray]:
     """The voxels and the steps `(3, D)` of a new file that reads back as `labels`."""
+    spacing = spacing_tuple(spacing, labels.ndim)
     if labels.ndim == 3:
         return labels, np.diag(spacing)
     return labels.T, LPS[:, :2] * spacing[::-1]

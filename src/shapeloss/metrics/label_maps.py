@@ -4,15 +4,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from shapeloss._utils.spacing import Spacing, spacing_tuple
 from shapeloss.geometry.components import NEGLIGIBLE_SHARE, Box, bounding_box, grow_box
-from shapeloss.inputs.labels import Image
+from shapeloss.inputs.labels import Image, labels_in
 from shapeloss.metrics.components import Topology, topology
 from shapeloss.metrics.masks import as_label_maps, require_one_case
 from shapeloss.metrics.overlap import dice
 from shapeloss.metrics.surface import (
-    REACH,
+    IGNORED_MARGIN,
     directed_distances,
     fill_ignored,
     share_within,
@@ -77,14 +78,14 @@ def by_label(
     predicted, truth = as_label_maps(prediction, target)
     require_one_case(truth)
     steps = spacing_tuple(spacing, truth.ndim)
-    ours, theirs = _boxes(predicted), _boxes(truth)
+    ours, theirs = label_boxes(predicted), label_boxes(truth)
     chosen = sorted(ours | theirs) if labels is None else list(map(int, labels))
     if min(chosen, default=1) < 1:
         raise ValueError(f"labels must be 1 or more, but are {chosen}.")
-    scores, margin = {}, REACH if truth.min(initial=0) < 0 else 1
+    scores, margin = {}, IGNORED_MARGIN if truth.min(initial=0) < 0 else 1
     for label in chosen:
         boxes = [each[label] for each in (ours, theirs) if label in each]
-        box = _around(boxes, margin, truth.shape)
+        box = box_around(boxes, margin, truth.shape)  # an organ of one slice stays in a volume
         pair, ignored = (predicted[box] == label, truth[box] == label), truth[box] < 0
         whole = fill_ignored(*pair, ignored, steps)
         distances = directed_distances(*whole, ignored, steps)
@@ -101,23 +102,16 @@ def _is_wrong(found: Topology, expected: Topology, truth: np.ndarray) -> bool:
     return not all(a <= b <= c for a, b, c in zip(fewest, found, expected, strict=True))
 
 
-def _boxes(labels: np.ndarray) -> dict[int, Box]:
+def label_boxes(labels: np.ndarray) -> dict[int, Box]:
     """The bounding box of each positive label, in one pass where that is possible."""
-    from scipy.ndimage import find_objects
-
     if labels.max(initial=0) > _LARGEST_INDEXED:
-        found = {
-            int(label): bounding_box(labels == label) for label in np.unique(labels[labels > 0])
-        }
-    else:
-        found = dict(
-            enumerate(find_objects(labels.view(np.uint8) if labels.dtype == bool else labels), 1)
-        )
-    return {label: box for label, box in found.items() if box is not None}
+        return {label: box for label in labels_in(labels) if (box := bounding_box(labels == label))}
+    boxes = scipy.ndimage.find_objects(labels.view(np.uint8) if labels.dtype == bool else labels)
+    return {label: box for label, box in enumerate(boxes, 1) if box}
 
 
-def _around(boxes: list[Box], margin: int, shape: tuple[int, ...]) -> Box:
-    """Both boxes with a margin, so that an organ of one slice stays part of a volume."""
+def box_around(boxes: list[Box], margin: int, shape: tuple[int, ...]) -> Box:
+    """All the boxes with a margin. Without any, a corner of the image."""
     sides = zip(*boxes or [(slice(0, 1),) * len(shape)], strict=True)
     joint = tuple(slice(min(s.start for s in side), max(s.stop for s in side)) for side in sides)
     return grow_box(joint, margin, shape)

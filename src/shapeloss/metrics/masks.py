@@ -13,10 +13,7 @@ def as_mask(image: Image, name: str) -> np.ndarray:
 
 def as_label_maps(prediction: Image, target: Image) -> tuple[np.ndarray, np.ndarray]:
     """Two arrays of one shape. Where the target is negative, as -100 is, neither holds a label."""
-    predicted, truth = (
-        as_labels(prediction, "prediction"),
-        as_labels(target, "target"),
-    )
+    predicted, truth = as_labels(prediction, "prediction"), as_labels(target, "target")
     if predicted.shape != truth.shape:
         raise ValueError(
             f"prediction and target must have one shape, but have {predicted.shape} and "

@@ -4,13 +4,14 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from shapeloss._utils.spacing import Spacing, spacing_tuple
 from shapeloss.geometry.components import bounding_box, grow_box
 from shapeloss.inputs.labels import Image, as_array
 from shapeloss.metrics.masks import as_masks, flat_axes, require_one_case
 
-REACH = 16
+IGNORED_MARGIN = 16
 """How many voxels beyond the masks their surfaces are followed into what is ignored."""
 
 
@@ -96,7 +97,7 @@ def _measure(
     require_one_case(truth)
     steps, ignored = spacing_tuple(spacing, truth.ndim), as_array(target) < 0
     box = bounding_box(predicted | truth) or (slice(0, 1),) * truth.ndim
-    box = grow_box(box, REACH if ignored.any() else 1, truth.shape)
+    box = grow_box(box, IGNORED_MARGIN if ignored.any() else 1, truth.shape)
     masks = fill_ignored(predicted[box], truth[box], ignored[box], steps)
     return directed_distances(*masks, ignored[box], steps)
 
@@ -105,11 +106,11 @@ def fill_ignored(
     predicted: np.ndarray, truth: np.ndarray, ignored: np.ndarray, steps: tuple[float, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Both masks, with each ignored voxel as the nearest labelled one, so that it cuts neither."""
-    from scipy.ndimage import distance_transform_edt
-
     if ignored.all() or not ignored.any():
         return predicted, truth
-    nearest = distance_transform_edt(ignored, steps, return_distances=False, return_indices=True)
+    nearest = scipy.ndimage.distance_transform_edt(
+        ignored, steps, return_distances=False, return_indices=True
+    )
     return predicted[*nearest], truth[*nearest]
 
 
@@ -168,9 +169,7 @@ def _surface(mask: np.ndarray, *, beyond: bool = False) -> np.ndarray:
 
 
 def _distances(start: np.ndarray, goal: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    from scipy.spatial import KDTree
-
     # A tree serves one query here, so it is built the quick way. Shared voxels need no query.
-    tree = KDTree(np.argwhere(goal) * steps, balanced_tree=False, compact_nodes=False)
+    tree = scipy.spatial.KDTree(np.argwhere(goal) * steps, balanced_tree=False, compact_nodes=False)
     apart, _ = tree.query(np.argwhere(start & ~goal) * steps)
     return np.concatenate([apart, np.zeros(np.count_nonzero(start & goal))])

@@ -11,9 +11,9 @@ from matplotlib.colors import to_rgba
 from shapeloss._utils.spacing import spacing_tuple
 from shapeloss.api import ShapeModel
 from shapeloss.distance import signed_distance
-from shapeloss.inputs.labels import Image, as_array, as_labels, select_labels
+from shapeloss.inputs.labels import Image, as_array, as_labels, labels_in, select_labels
 from shapeloss.metrics.masks import require_one_case
-from shapeloss.plot.modes import central_section
+from shapeloss.plot.modes import central_section, section_widths
 from shapeloss.plot.style import (
     GREY,
     ORANGE,
@@ -161,11 +161,11 @@ def standard_view(
     pose = model.encode(signed_distance(organ, spacing=steps), spacing=steps).pose
     view, *shares = as_array(model.standardize(layers, pose, spacing=steps, zoom=_ZOOM)[0])
 
-    cuts = [0] if scan.ndim == 2 else [2, 1, 0]
-    panels = several_axes(axes, len(cuts), (2.6, 4))
+    widths = section_widths(view.shape)
+    panels = several_axes(axes, len(widths), (2.6, 4))
     if axes is None and (grid := panels[0].get_gridspec()):  # so that all have one scale
-        grid.set_width_ratios([central_section(view, axis).shape[1] for axis in cuts])
-    for ax, axis in zip(panels, cuts, strict=True):
+        grid.set_width_ratios(list(widths.values()))
+    for ax, axis in zip(panels, widths, strict=True):
         fields = {key: central_section(s, axis) for key, s in zip(shown, shares, strict=True)}
         _draw_case(ax, central_section(view, axis), fields, (1, 1))
         ax.images[-1].set_clim(view.min(), view.max())
@@ -189,7 +189,7 @@ def _read_case(image: Image, **masks: Image) -> tuple[np.ndarray, dict[str, np.n
 
 
 def _labels_in(masks: dict[str, np.ndarray]) -> list[int]:
-    return sorted({int(k) for mask in masks.values() for k in np.unique(mask[mask > 0])}) or [1]
+    return sorted(set().union(*map(labels_in, masks.values()))) or [1]
 
 
 def _draw_case(

@@ -61,12 +61,11 @@ def mode_contours(
         >>> [line.get_label() for line in ax.lines]
         ['mean', '−2σ', '+2σ']
     """
-    shapes = {amount: shape_along(model, mode, amount) for amount in (-deviations, deviations)}
+    shapes = {n: sections_along(model, mode, n, axis) for n in (-deviations, deviations)}
     ax = one_axes(ax, (3, 3.6))
     _draw_mean(ax, model, axis, strength=0.25)
-    for (amount, maps), colour in zip(shapes.items(), (BLUE, ORANGE), strict=True):
-        sections = np.stack([central_section(sdm, axis) for sdm in maps])
-        width = 2 if len(maps) == 1 else 1.3
+    for (amount, sections), colour in zip(shapes.items(), (BLUE, ORANGE), strict=True):
+        width = 2 if len(sections) == 1 else 1.3
         outline(ax, sections, color=colour, linewidth=width, label=in_sigmas(amount))
     ax.set_title(f"mode {mode}: {model.summary.variance_ratios[mode]:.0%}", fontsize="medium")
     return ax
@@ -95,13 +94,18 @@ def variance_curve(model: ShapeModel, *, ax: Axes | None = None) -> Axes:
 
 
 def shape_along(model: ShapeModel, mode: int, deviations: float) -> np.ndarray:
-    """Eq. 1 for one mode: the signed distance maps `(C, *G)` on the model's grid."""
+    """The mean plus `deviations` of one mode: signed distances `(C, *G)` on the model's grid."""
     if not 0 <= mode < model.num_modes:
         raise ValueError(f"mode must be from 0 to {model.num_modes - 1}, but is {mode}.")
     coefficients = torch.zeros_like(model.basis.deviations)
     coefficients[mode] = deviations * model.basis.deviations[mode]
     maps = model.basis.reconstruct(coefficients[None])
     return reconcile(maps, model.summary, model.frame.truncation)[0].numpy(force=True)
+
+
+def sections_along(model: ShapeModel, mode: int, deviations: float, axis: int) -> np.ndarray:
+    """The central sections `(C, H, W)` of `shape_along`."""
+    return np.stack([central_section(sdm, axis) for sdm in shape_along(model, mode, deviations)])
 
 
 def structure_colours(model: ShapeModel) -> list[str]:
@@ -111,7 +115,7 @@ def structure_colours(model: ShapeModel) -> list[str]:
 
 
 def _draw_mean(ax: Axes, model: ShapeModel, axis: int, strength: float) -> None:
-    sections = np.stack([central_section(sdm, axis) for sdm in shape_along(model, 0, 0)])
+    sections = sections_along(model, 0, 0, axis)
     if model.structures is None or len(model.structures) == 1:
         fill(ax, sections[0], PALE)
     else:
@@ -127,6 +131,11 @@ def _draw_mean(ax: Axes, model: ShapeModel, axis: int, strength: float) -> None:
 def central_section(image: np.ndarray, axis: int) -> np.ndarray:
     """The middle slice of a volume. A 2D image is its own."""
     return image if image.ndim == 2 else image.take(image.shape[axis] // 2, axis)
+
+
+def section_widths(shape: tuple[int, ...]) -> dict[int, int]:
+    """The width of each central section of a grid, by the axis across it."""
+    return {0: shape[1]} if len(shape) == 2 else {2: shape[1], 1: shape[2], 0: shape[2]}
 
 
 def in_sigmas(deviations: float) -> str:

@@ -48,12 +48,12 @@ def mode_surfaces(
     if any(ax.name != "3d" for ax in panels):
         raise ValueError("Surfaces need axes made with projection='3d'.")
     for ax, amount in zip(panels, (-deviations, 0, deviations), strict=True):
-        draw_surfaces(ax, model, mode, amount)
+        _draw_surfaces(ax, model, mode, amount)
         ax.set_title(in_sigmas(amount), fontsize="medium")
     return panels
 
 
-def draw_surfaces(ax: Any, model: ShapeModel, mode: int, deviations: float) -> None:
+def _draw_surfaces(ax: Any, model: ShapeModel, mode: int, deviations: float) -> None:
     """One shape along a mode. All triangles are one collection, so that they hide each other."""
     maps = list(map(_upright, shape_along(model, mode, deviations)))
     triangles, colours = [], []
@@ -88,8 +88,8 @@ def _upright(sdm: np.ndarray) -> np.ndarray:
 
 def _lighting(sdm: np.ndarray, points: np.ndarray) -> np.ndarray:
     """The map's gradient is a smoother normal than the triangles' own."""
-    slopes = np.gradient(ndimage.gaussian_filter(sdm, 1))
-    normals = np.stack([_sample(slope, points) for slope in slopes], 1)
+    gradient = np.gradient(ndimage.gaussian_filter(sdm, 1))
+    normals = np.stack([_sample(part, points) for part in gradient], 1)
     facing = normals @ _LIGHT / np.linalg.norm(normals, axis=1).clip(1e-12)
     return 0.66 + 0.34 * facing.clip(-0.5, 1)
 

@@ -7,12 +7,12 @@ from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 
 from shapeloss.fit.label_maps import LabelMap
 from shapeloss.geometry.components import Box, grow_box
 from shapeloss.inputs.labels import select_labels
 from shapeloss.integrations.nnunet.labels import PADDING, Labels
+from shapeloss.metrics.label_maps import box_around, label_boxes
 from shapeloss.organs.finder import split_instances
 
 
@@ -81,10 +81,11 @@ class Census:
     def read(self, cases: Iterable[tuple[str, np.ndarray]], structures: Sequence[Labels]) -> None:
         """Look for `structures` in named label maps. Without structures, no case is read."""
         for name, labels in cases if structures else ():
-            boxes = dict(enumerate(scipy.ndimage.find_objects(labels), 1))
+            boxes = label_boxes(labels)
             for structure in structures:
-                box = _around([boxes.get(label) for label in structure], labels.shape)
-                sight = self._take(name, labels, box, structure) if box else Sight.ABSENT
+                own = [boxes[label] for label in structure if label in boxes]
+                box = box_around(own, 1, labels.shape)  # the margin shows what the organ meets
+                sight = self._take(name, labels, box, structure) if own else Sight.ABSENT
                 self.sights[structure][sight] += 1
 
     def examples(self, structure: Labels) -> Iterator[LabelMap]:
@@ -116,10 +117,3 @@ class Census:
         if not sizes:
             return Sight.CUT
         return Sight.WHOLE if np.less_equal(sizes, self.patch).all(1).any() else Sight.LARGE
-
-
-def _around(boxes: list[Box | None], shape: tuple[int, ...]) -> Box:
-    """Around those that exist, or `()`. It is a voxel wider, to show what the organ meets."""
-    axes = zip(*filter(None, boxes), strict=True)
-    box = tuple(slice(min(p.start for p in parts), max(p.stop for p in parts)) for parts in axes)
-    return box and grow_box(box, 1, shape)

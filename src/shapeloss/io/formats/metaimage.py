@@ -64,7 +64,7 @@ def _save(like: Any, compressed: bool, spaced: bool, path: Path, layers: np.ndar
 
 def create(path: Path, labels: np.ndarray, spacing: tuple[float, ...] | None) -> None:
     """A new file, with its first voxel at the origin."""
-    voxels, steps = new_grid(labels, spacing or (1.0,) * labels.ndim)
+    voxels, steps = new_grid(labels, spacing)
     lengths, directions = split_steps((LPS @ steps)[: labels.ndim])
     image: Any = sitk.GetImageFromArray(voxels.T)
     image.SetSpacing(lengths.tolist())

@@ -82,7 +82,7 @@ def _save(like: Any, gap: bytes, path: Path, layers: np.ndarray) -> None:
 
 def create(path: Path, labels: np.ndarray, spacing: tuple[float, ...] | None) -> None:
     """A new file, with its first voxel at the origin."""
-    voxels, steps = new_grid(labels, spacing or (1.0,) * labels.ndim)
+    voxels, steps = new_grid(labels, spacing)
     affine = np.eye(4)
     affine[:3, : labels.ndim] = steps
     image = nib.Nifti1Image(voxels, affine)

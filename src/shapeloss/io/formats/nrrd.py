@@ -152,7 +152,7 @@ def _save(
 
 def create(path: Path, labels: np.ndarray, spacing: tuple[float, ...] | None) -> None:
     """A new file, with its first voxel at the origin."""
-    voxels, steps = new_grid(labels, spacing or (1.0,) * labels.ndim)
+    voxels, steps = new_grid(labels, spacing)
     lines = [
         "NRRD0005",
         f"dimension: {labels.ndim}",
