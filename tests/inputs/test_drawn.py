@@ -52,6 +52,34 @@ def test_the_box_of_extreme_points_holds_the_organ_and_no_more():
     assert (sl.labels_from_extreme_points(drawn, margin=1) != 0).sum() == 15 * 19 * 23
 
 
+@pytest.mark.parametrize("axis", [None, 0, 1, 2])
+@pytest.mark.parametrize("degrees", [5, 14, 40])
+def test_a_tilted_slice_is_refused(degrees, axis):
+    z, y, _ = np.indices(organ().shape)
+    drawn = organ() * (z == np.round(10 + np.tan(np.radians(degrees)) * (y - 12)))
+    with pytest.raises(ValueError, match="tilted"):
+        sl.labels_from_slices(drawn, axis=axis)
+
+
+def test_the_wrong_axis_is_refused_and_the_tip_of_an_organ_is_not():
+    z = np.indices(organ().shape)[0]
+    with pytest.raises(ValueError, match="other axes"):
+        sl.labels_from_slices(organ() * (z == 10), axis=1)
+    tip = np.zeros_like(organ())
+    tip[10], tip[11, 11:14, 5:8] = organ()[10], 1
+    assert (sl.labels_from_slices(tip, axis=0)[10:12] == tip[10:12]).all()
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_organs_that_share_a_label_get_a_box_each(count):
+    drawn, boxes = np.zeros((30, 25, 90), int), np.zeros((30, 25, 90), bool)
+    for index in range(count):
+        inside = np.argwhere(organ()) + np.array([4, 0, 29]) * index
+        drawn[tuple(inside[[*inside.argmin(0), *inside.argmax(0)]].T)] = 1
+        boxes[tuple(map(slice, inside.min(0), inside.max(0) + 1))] = True
+    np.testing.assert_array_equal(sl.labels_from_extreme_points(drawn) != 0, boxes)
+
+
 def test_one_dot_bounds_nothing():
     with pytest.raises(ValueError, match="no extent"):
         sl.labels_from_extreme_points(np.pad([[1]], 3))

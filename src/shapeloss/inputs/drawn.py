@@ -1,5 +1,6 @@
 """Labels as people draw them, where 0 means both background and "not drawn"."""
 
+import math
 from typing import Any, TypeVar
 
 import numpy as np
@@ -7,7 +8,8 @@ import scipy
 import torch
 from torch import Tensor
 
-from shapeloss.geometry.components import bounding_box, grow_box
+from shapeloss._utils.errors import OptionError
+from shapeloss.geometry.components import bounding_box, find_pieces, grow_box, nest_box
 from shapeloss.inputs.labels import as_labels
 
 Labels = TypeVar("Labels", np.ndarray, Tensor)
@@ -42,7 +44,8 @@ def labels_from_slices(
     """Partial labels from a volume in which a few slices are drawn in full.
 
     In a slice that holds any label, 0 is background. All other slices are unlabelled. So draw
-    every structure that a slice shows, and fill each outline.
+    every structure that a slice shows, and fill each outline. A slice that is tilted against the
+    array's axes is refused, since the slices that it crosses are not drawn in full.
 
     Args:
         drawn: One 3D label map.
@@ -61,14 +64,30 @@ def labels_from_slices(
         raise ValueError(
             f"Slices are drawn in a 3D volume, but drawn has the shape {values.shape}."
         )
-    marked = values > 0
-    if axis is None:
-        known = _find_slices(marked)
-    elif axis in range(-3, 3):
-        known = _slices_through(marked, axis % 3)
-    else:
+    if axis is not None and axis not in range(-3, 3):
         raise ValueError(f"axis must be 0, 1 or 2, but is {axis}.")
-    np.copyto(values, ignore_index, where=~known)
+    marked = values > 0
+    found = _find_slices(marked)
+    across = [marked.any(others, keepdims=True) for others in [(1, 2), (0, 2), (0, 1)]]
+    if found is None:
+        likeliest = int(np.argmin([slices.sum() for slices in across])) if axis is None else axis
+        if _is_tilted(marked, likeliest):
+            raise ValueError(
+                "The labels are a sheet that is tilted against the slices, so they fill none. "
+                "Treat them as scribbles, and draw the background around them with another label."
+            )
+        if axis is None:
+            raise OptionError(
+                "It is unclear which slices were drawn: some labels lie in no single, filled "
+                "slice. Give the axis across the slices, as in ",
+                "axis",
+                likeliest,
+                ". For dots and lines, treat the labels as scribbles.",
+            )
+        found = np.asarray(across[axis])
+    elif axis is not None and (found != across[axis]).any():
+        raise OptionError("The labels fill slices across other axes. Leave out ", "axis", axis, ".")
+    np.copyto(values, ignore_index, where=~found)
     return _like(values, drawn)
 
 
@@ -77,8 +96,8 @@ def labels_from_extreme_points(
 ) -> Labels:
     """Partial labels from dots on an organ's outermost points, two for each axis.
 
-    The dots keep their labels. Outside the box around each label's dots all is background, so give
-    each organ a label of its own.
+    The dots keep their labels. Outside the box around each organ's dots all is background. Organs
+    may share a label, as both kidneys do, if their boxes lie apart.
 
     Args:
         drawn: One 2D or 3D label map.
@@ -102,35 +121,74 @@ def labels_from_extreme_points(
                 f"The dots of label {label} have no extent along axis {flat[0]}, so they bound no "
                 "organ. Mark both ends on every axis, or use labels_from_scribbles."
             )
-        labels[grow_box(box, margin, values.shape)] = ignore_index
+        dots = find_pieces(values[box] == label)
+        everything = np.arange(len(dots.sizes))
+        for organ in _split_dots(dots.corners, everything) or [everything]:
+            labels[grow_box(nest_box(dots.box(organ), box), margin, values.shape)] = ignore_index
     if not values.any():
         labels[:] = ignore_index
     return _like(np.where(values > 0, values, labels), drawn)
 
 
-def _find_slices(marked: np.ndarray) -> np.ndarray:
-    """A drawn slice holds a patch of 3 by 3 voxels with nothing in front of it or behind it."""
-    known = np.zeros(marked.shape, bool)
-    box = bounding_box(marked)
+def _split_dots(corners: np.ndarray, dots: np.ndarray) -> list[np.ndarray]:
+    """Some `dots`, with the boxes `corners` `(P, 2, D)`, as the extreme points of several organs.
+
+    An organ has two dots for each axis, of which one pair may touch, and each lies on a face of
+    its box. The list is empty if no planes part the dots so.
+    """
+    start, stop = corners[dots].swapaxes(0, 1)
+    full = 2 * start.shape[1]
+    if len(dots) <= full:
+        on_face = ((start == start.min(0)) | (stop == stop.max(0))).any(1)
+        solid = (start.max(0) >= stop.min(0)).all()
+        return [dots] if len(dots) >= full - 1 and on_face.all() and solid else []
+    cuts = []
+    for axis, order in enumerate(start.argsort(0).T):
+        for first, rest in (np.split(order, [count]) for count in (full, full - 1)):
+            gap = start[rest, axis].min() - stop[first, axis].max()
+            enough = len(rest) >= math.ceil(len(rest) / full) * (full - 1)
+            if gap > 0 and enough and _split_dots(corners, dots[first]):
+                cuts.append((gap, dots[first], dots[rest]))
+    if not cuts:
+        return []
+    _, first, rest = max(cuts, key=lambda cut: cut[0])
+    others = _split_dots(corners, rest)
+    return [first, *others] if others else []
+
+
+def _find_slices(marked: np.ndarray) -> np.ndarray | None:
+    """The voxels of single slices that hold all the marks, or `None` if there are no such slices.
+
+    A drawn slice holds a patch of 3 by 3 voxels with nothing in front of it or behind it.
+    """
+    known, box = np.zeros(marked.shape, bool), bounding_box(marked)
     if box is None:
         return known
     for axis in range(3):
         crop = np.moveaxis(marked[box], axis, 0)
         padded = np.pad(crop, [(1, 1), (0, 0), (0, 0)])
         sheet = crop & ~padded[2:] & ~padded[:-2]
-        patches = scipy.ndimage.binary_erosion(sheet, np.ones((1, 3, 3)))
-        np.moveaxis(known, axis, 0)[box[axis]][patches.any((1, 2))] = True
-    if (marked[box] & ~known[box]).any():
-        raise ValueError(
-            "It is unclear which slices were drawn: some labels lie in no single, filled slice. "
-            "Give the axis across the slices. For dots and lines, treat the labels as scribbles."
-        )
-    return known
+        found = scipy.ndimage.binary_erosion(sheet, np.ones((1, 3, 3))).any((1, 2))
+        if (found[1:] & found[:-1]).any():  # the steps of a tilted slice
+            return None
+        np.moveaxis(known, axis, 0)[box[axis]][found] = True
+    return None if (marked[box] & ~known[box]).any() else known
 
 
-def _slices_through(marked: np.ndarray, axis: int) -> np.ndarray:
-    others = tuple(other for other in range(3) if other != axis)
-    return np.asarray(marked.any(others, keepdims=True))
+def _is_tilted(marked: np.ndarray, axis: int) -> bool:
+    """Whether the largest piece is a flat sheet that passes through the slices across `axis`."""
+    pieces = find_pieces(marked[bounding_box(marked) or ()])
+    largest = [int(pieces.sizes.argmax())]
+    stack = np.moveaxis(pieces.mask(largest, pieces.box(largest)), axis, 0)
+    if len(stack) == 1:
+        return False
+    variances, directions = np.linalg.eigh(np.cov(np.nonzero(stack), bias=True))
+    if variances[0] > 1 / 6:  # that of a sheet as thick as a pixel's diagonal
+        return False
+    # A large slice with a small one next to it is flat too, but the small one mostly lies on it.
+    areas = stack.sum((1, 2))
+    stacked = 2 * (stack[1:] & stack[:-1]).sum() > np.minimum(areas[1:], areas[:-1]).sum()
+    return not (stacked and np.abs(directions[:, 0]).argmax() == 0)
 
 
 def _read(drawn: Any, ignore_index: int) -> np.ndarray:
