@@ -157,7 +157,8 @@ class ShapeModel(FittedModel):
 
         It averages the plausible shapes that agree with the labels, and that lie as the organs of
         the fit did. Labelled voxels keep their label. Labels too far apart for one organ give
-        several, and an organ with no label is an error. The `argmax` has the organ's expected size.
+        several, and an organ with no label is an error. The `argmax` has about the organ's expected
+        size, and no piece without a labelled voxel unless the model's masks call for it.
 
         Args:
             partial: `(B, *S)` or `(B, 1, *S)`, with `ignore_index` where nothing is known.
@@ -173,7 +174,8 @@ class ShapeModel(FittedModel):
             ignore_index: The label of voxels that nobody labelled.
 
         Returns:
-            Float32 `(B, C, *S)`, in which channel `k` is label `k`.
+            Float32 `(B, C, *S)`, in which channel `k` is label `k`. Each of the model's labels has
+            a channel, drawn or not.
         """
         with autocast_off(_HOST):
             job = Completion(

@@ -11,6 +11,7 @@ from phantoms import SPACING, dice, kidney_masks
 from scipy import ndimage
 
 import shapeloss as sl
+from shapeloss.tasks.complete.placement import RoughGuessWarning, UnusualAxesWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -65,11 +66,11 @@ def test_extreme_points_give_the_organ(model_2d):
 
 def test_logits_help_and_their_blob_is_dropped():
     truth = acorns(range(100, 103))
-    labels, opinion = clicked(truth, 1), truth.clone()
-    opinion[:, :4, :4] = 3
+    labels, predicted = clicked(truth, 1), truth.clone()
+    predicted[:, :4, :4] = 3
     alone = acorn_model().complete(labels).argmax(1)
     helped = (
-        acorn_model().complete(labels, logits=4.0 * F.one_hot(opinion).movedim(-1, 1)).argmax(1)
+        acorn_model().complete(labels, logits=4.0 * F.one_hot(predicted).movedim(-1, 1)).argmax(1)
     )
     assert mean_dice(alone, truth) < 0.9 < 0.96 < mean_dice(helped, truth)
     assert not helped[:, :4, :4].any()
@@ -125,7 +126,7 @@ def test_one_click_in_a_large_volume_gives_a_whole_organ_and_a_warning(model_3d)
     mask = F.pad(kidney_masks(3, [100]), [50, 0, 0, 50, 10, 40])
     labels, middle = torch.full_like(mask, -100, dtype=torch.long), mask.nonzero().median(0).values
     labels[tuple(middle)] = 1
-    with pytest.warns(UserWarning, match="rough guess"):
+    with pytest.warns(RoughGuessWarning):
         found = model_3d.complete(labels)[:, 1] > 0.5
     assert 0.7 < found.sum() / kidney_masks(3, range(24)).sum() * 24 < 1.3
     assert dice(found, mask) > 0.6
@@ -137,7 +138,7 @@ def test_a_second_organ_is_never_taken_for_background_unasked(model_2d):
         paired.complete(labels)
     with pytest.raises(ValueError, match="1 of 2 organs"):
         model_2d.complete(labels, instances=2)
-    assert torch.equal(paired.complete(labels, instances=1), model_2d.complete(labels))
+    assert torch.equal(paired.complete(labels, instances=np.int64(1)), model_2d.complete(labels))
 
 
 def test_two_clicks_are_one_organ_along_its_length_and_two_across_it(model_2d):
@@ -157,6 +158,64 @@ def test_one_slice_is_taken_for_the_middle_where_the_fit_expects_the_organ_besid
     shift = found.nonzero()[:, 1].float().mean() - masks.nonzero()[:, 2].float().mean()
     assert abs(shift) < 1.2  # in voxels; the outline alone leaves about 2
     assert 0.88 < found.sum() / masks.sum() < 1.12
+
+
+def tree(seed):
+    """A trunk along axis 0, with two thin branches whose heights and directions vary."""
+    rng, mask = np.random.default_rng(seed), np.zeros((48, 48), bool)
+    mask[8:40, 22:27] = True
+    for side in (-1, 1):
+        start, slope, steps = rng.uniform(14, 32), rng.uniform(-0.7, 0.7), np.arange(18)
+        mask[(start + slope * steps).astype(int), 24 + side * steps] = True
+    return ndimage.binary_dilation(mask)
+
+
+def test_every_piece_of_a_branching_organ_holds_a_drawn_voxel():
+    trees = [tree(seed) for seed in range(28)]
+    model = sl.fit_shape_model(trees[:16], pose="none", cells=2000, progress=False)
+    masks = torch.as_tensor(np.stack(trees[16:]))[:, None]
+    labels = sliced(masks, list(range(1, 48, 4)))
+    with warnings.catch_warnings(action="ignore", category=UnusualAxesWarning):  # a tree may flip
+        found = model.complete(labels).argmax(1)
+    assert dice(found > 0, masks).mean() > 0.8
+    for whole, drawn in zip(found.numpy(), labels[:, 0].numpy(), strict=True):
+        pieces, count = ndimage.label(whole, np.ones((3, 3)))
+        assert set(pieces[drawn == 1]) == set(range(1, count + 1))
+
+
+@pytest.mark.parametrize("structures", [None, [1, 2]])
+def test_a_piece_that_every_mask_has_needs_no_mark(structures):
+    y, x = np.indices((40, 40))
+    masks = [
+        (np.hypot(y - 14, x - 20) < 8 + k / 4) + 2 * (np.hypot(y - 30, x - 20) < 4 + k % 3 / 4)
+        for k in range(8)
+    ]
+    options = {"pose": "none", "instances": 1, "cells": 1500, "progress": False}
+    model = sl.fit_shape_model(masks, structures=structures, **options)
+    result = model.complete(sliced(torch.as_tensor(masks[4])[None, None], [10, 14]))
+    assert result.shape[1] == 3  # though label 2 was not drawn
+    assert dice(result.argmax(1)[:, 24:] > 0, torch.as_tensor(masks[4][None, 24:] > 0)) > 0.7
+
+
+def test_extreme_points_of_two_organs_give_what_each_gives_alone(model_2d):
+    def volume(*masks):
+        drawn = torch.zeros_like(masks[0])
+        for inside in map(torch.nonzero, masks):
+            drawn[tuple(inside[torch.cat([inside.argmin(0), inside.argmax(0)])].T)] = True
+        return model_2d.complete(sl.labels_from_extreme_points(drawn)[None]).argmax(1).sum()
+
+    first, second = kidney_masks(2, [100, 101])[:, 0]
+    first, second = F.pad(first, [0, 56, 0, 12]), F.pad(second, [56, 0, 12, 0])
+    assert abs(volume(first, second) / (volume(first) + volume(second)) - 1) < 0.03
+
+
+def test_clicks_of_another_number_follow_the_rule_of_the_other_tools(model_2d):
+    labels = sliced(kidney_masks(2, [100]), [33])
+    expected, second = model_2d.complete(labels), knowing(model_2d, structures=((2,),), labels=(2,))
+    assert torch.equal(knowing(model_2d, labels=(255,)).complete(labels), expected)
+    assert torch.equal(second.complete(labels, labels=1), expected)
+    with pytest.raises(ValueError, match="labels="):
+        second.complete(labels)
 
 
 def test_a_high_label_gets_its_own_channel(model_2d):
@@ -180,7 +239,7 @@ def test_axes_are_required_where_the_fit_knew_its_own(model_3d):
 
 def test_transposed_labels_are_noticed_and_still_completed():
     truth = acorns([100]).mT
-    with pytest.warns(UserWarning, match="order and direction of its axes"):
+    with pytest.warns(UnusualAxesWarning):
         result = acorn_model().complete(clicked(truth, 8))
     assert mean_dice(result.argmax(1), truth) > 0.8
 

@@ -3,26 +3,28 @@ import pytest
 import torch
 
 from shapeloss.tasks.complete.hypotheses import list_hypotheses
-from shapeloss.tasks.complete.posterior import Posterior, ShapeSpace
+from shapeloss.tasks.complete.posterior import MixtureSolver
+from shapeloss.tasks.complete.settings import Settings
 
 
 @pytest.mark.parametrize("name", ["model_2d", "model_3d"])
 def test_the_jacobian_agrees_with_finite_differences(name, request):
     model = request.getfixturevalue(name)
-    dims, space, random = model.frame.dims, ShapeSpace(model), torch.Generator().manual_seed(0)
-    priors = list_hypotheses(model, model.summary.extents[0], np.eye(dims))
+    dims, random = model.frame.dims, torch.Generator().manual_seed(0)
+    solver = MixtureSolver(model, Settings())
+    # Normals are differences over half a cell, which are exact for a plane. The rotation's
+    # derivative is exact at the prior's mean.
+    cells = np.indices(model.frame.shape).T - (np.array(model.frame.shape) - 1) / 2
+    plane = (cells * model.frame.step @ [0.6, -0.5, 0.7][:dims]).T + 3
+    solver.mean = torch.as_tensor(plane).float()[None]
+    priors = list_hypotheses(model, model.summary.extents[0], np.eye(dims), rare=0.01)
     count, size = priors.centre.shape
-    mean = 0.5 * torch.randn(count, size + len(space.modes), generator=random)
-    mean[:, dims : size - 1] = 0  # the rotation's derivative is exact only at the prior's mean
-    points = model.frame.radius * torch.randn(300, dims, generator=random)
+    unknowns = torch.zeros(count, size + len(solver.modes))
+    unknowns[:, :dims], unknowns[:, size - 1] = 0.3, 2.0
+    points = model.frame.radius * (torch.rand(100, dims, generator=random) - 0.5)
 
-    def evaluate(unknowns):
-        return space._log_odds(Posterior(priors, unknowns, unknowns, unknowns), points)
-
-    odds, jacobian = (part[0] for part in evaluate(mean))
-    near = odds.abs() < 10  # only these bear on a fit
-    for index, step in enumerate(0.05 * torch.eye(mean.shape[1])):
-        expected = (evaluate(mean + step)[0] - evaluate(mean - step)[0])[0, near] / 0.1
-        # Normals are differences over half a cell, and this model's cells are coarse.
-        tolerance = 0.4 if index < size else 1e-3
-        assert (jacobian[near, index] - expected).norm() < tolerance * expected.norm(), index
+    jacobian = solver.log_odds(priors, unknowns, points)[1][0]
+    for index, step in enumerate(0.05 * torch.eye(unknowns.shape[1])):
+        above, below = (solver.log_odds(priors, unknowns + s, points)[0][0] for s in (step, -step))
+        expected = (above - below) / 0.1
+        assert (jacobian[:, index] - expected).norm() < 0.01 * expected.norm(), index

@@ -4,12 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss._utils.errors import read_count
+from shapeloss._utils.errors import OptionError, read_count
 from shapeloss._utils.logits import read_logits
 from shapeloss._utils.tensors import require_tensor
+from shapeloss.inputs.classes import Labels, resolve_structures
 from shapeloss.inputs.labels import read_label_maps
+from shapeloss.shape_model.structures import Structures
+from shapeloss.shape_model.summary import FitSummary
 from shapeloss.tasks.complete.observations import UNKNOWN
 from shapeloss.tasks.complete.organs import MOST_ORGANS
+
+_OPPOSITE = dict(zip("RLAPSI", "LRPAIS", strict=True))
 
 
 def read_partial_labels(
@@ -23,7 +28,7 @@ def read_partial_labels(
     found = np.unique(kept[kept != 0]).tolist()
     if wrong := [label for label in found if not 0 <= label < 2**31]:
         raise ValueError(
-            f"labels must be whole numbers from 0 up, but one is {wrong[0]:g}. "
+            f"Labels must be whole numbers from 0 up, but one is {wrong[0]:g}. "
             "If that marks unlabelled voxels, pass it as ignore_index."
         )
     if known.size and known.all():
@@ -38,15 +43,21 @@ def read_partial_labels(
     return maps, set(map(int, found))
 
 
+def choose_structures(summary: FitSummary, labels: Labels, drawn: set[int]) -> Structures:
+    """The model's structures. Marks with some labels of the fit stand for masks with them all."""
+    present = summary.labels if drawn <= set(summary.labels) else sorted(drawn)
+    return resolve_structures(summary, labels, present, strict=True)
+
+
 def read_instances(instances: int | None, usual: int) -> int:
     """The least number of organs in an image."""
     count = read_count("instances", instances) or usual
     if count > MOST_ORGANS:
-        raise ValueError(f"instances must be from 1 to {MOST_ORGANS}, but is {instances!r}.")
+        raise OptionError(f"{MOST_ORGANS} organs are the limit, but got ", "instances", count, ".")
     return count
 
 
-def read_opinions(logits: Tensor, shape: tuple[int, ...], classes: int) -> Tensor:
+def read_prediction(logits: Tensor, shape: tuple[int, ...], classes: int) -> Tensor:
     """The probabilities on the CPU, for labels of `shape` that need `classes` channels."""
     logits = read_logits(logits).detach().float().cpu()
     if logits.shape[1] == 1:
@@ -60,7 +71,40 @@ def read_opinions(logits: Tensor, shape: tuple[int, ...], classes: int) -> Tenso
         )
     if logits.numel() and logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 1e-2:
         raise ValueError("logits look like probabilities. Pass probabilities.log() instead.")
-    opinions = logits.softmax(1)
-    if opinions.isnan().any():
+    probabilities = logits.softmax(1)
+    if probabilities.isnan().any():
         raise ValueError("logits hold NaN, or a voxel in which no class is finite.")
-    return opinions
+    return probabilities
+
+
+def match_axes(fitted: str | None, given: str | None, dims: int) -> np.ndarray:
+    """The matrix `(D, D)` from the axes of the fit to those of an array, both such as `"RAS"`."""
+    if fitted is None and given is not None:
+        raise OptionError(
+            "This model does not know the axes of its own masks. Fit it with them, or give the "
+            "labels the order and direction of axes that its masks had and leave out ",
+            "axes",
+            given,
+            ".",
+        )
+    if fitted is None:
+        return np.eye(dims)
+    if given is None:
+        raise OptionError(
+            f"A completion leans on how the organ lies, and this model's masks had the axes "
+            f"{fitted!r}. Say where your array's axes point: ",
+            "axes",
+            "RAS",
+            " from shapeloss.io.read_mask, nibabel.aff2axcodes(affine) from nibabel, and usually "
+            "'SPL' from SimpleITK.",
+        )
+    given = "".join(given).upper()
+    matrix = np.array(
+        [[(new == old) - (_OPPOSITE.get(new) == old) for old in fitted] for new in given]
+    )
+    if matrix.shape != (dims, dims) or (matrix @ matrix.T != np.eye(dims)).any():
+        raise ValueError(
+            f"axes must be the model's {fitted!r}, with one letter of R/L, A/P or S/I for each "
+            f"axis, in any order, but is {given!r}."
+        )
+    return matrix.astype(float)

@@ -1,4 +1,4 @@
-"""Labelled voxels, reduced to a few hundred points that say about as much."""
+"""Labelled voxels and logits, reduced to a few hundred points that say about as much."""
 
 from typing import NamedTuple
 
@@ -8,16 +8,9 @@ from torch import Tensor
 
 from shapeloss.inputs.labels import select_labels
 from shapeloss.shape_model.structures import Structures
+from shapeloss.tasks.complete.settings import Settings
 
 UNKNOWN = -1
-
-# Labels closer than this many radii repeat each other, since the model errs alike at both.
-_CELL = 0.2
-# Bounds the time of a fit, and of the dense solve that bends the result through the labels.
-_MOST_POINTS = 700
-# What a sure opinion about one cell counts, as a share of a label. On validation scans, five times
-# as much let a poor random walker drag the shape along.
-_TRUST = 0.1
 
 
 class Observations(NamedTuple):
@@ -25,9 +18,9 @@ class Observations(NamedTuple):
 
     Attributes:
         points: `(M, D)`, physical, from the image's centre.
-        inside: The probability `(M, C)` that each lies in each structure.
+        inside: 1 where a point lies in a structure and 0 where not, `(M, C)`.
         weights: `(M,)`; 1 for a label.
-        on_outline: Whether each touches a voxel of another label, `(M,)`.
+        on_outline: Whether it lies on the drawn outline of each structure, `(M, C)`.
     """
 
     points: Tensor
@@ -40,70 +33,70 @@ class Observations(NamedTuple):
         """The points that lie in any structure."""
         return self.points[self.inside.amax(1) > 0]
 
-    def join(self, other: "Observations") -> "Observations":
-        """The points of both."""
-        return Observations(*map(torch.cat, zip(self, other, strict=True)))
-
 
 def observe_labels(
-    labels: np.ndarray, structures: Structures, corner: Tensor, spacing: Tensor, radius: float
+    labels: np.ndarray,
+    structures: Structures,
+    corner: Tensor,
+    spacing: Tensor,
+    radius: float,
+    settings: Settings,
 ) -> Observations:
-    """Thin out the labels of a crop whose first voxel lies at `corner`.
+    """Keep one voxel of each label in each cell of a crop whose first voxel lies at `corner`.
 
-    Only the rim of a labelled region counts, and a drawn outline counts most.
+    Of the background only the rim counts. An outline has cells of its own, half as wide.
     """
-    voxels, on_outline = _telling_voxels(labels)
-    found = labels[tuple(voxels.T)]
-    offsets = voxels * spacing.numpy()
-
-    # Within a cell, any voxel is as good as another, and the first would always lie in its corner.
-    order = np.random.default_rng(0).permutation(len(voxels))
-    sides = _CELL * radius * np.where(on_outline, 1, 2)[:, None]
-    while True:
-        keys = np.column_stack([offsets // sides, found, on_outline]).astype(int)
-        cells = np.ravel_multi_index(keys.T, keys.max(0) + 1)
-        kept = order[np.unique(cells[order], return_index=True)[1]]
-        if len(kept) <= _MOST_POINTS or sides.min() > radius:
-            break
-        sides *= 1.2
-    inside = np.stack([select_labels(found[kept], structure) for structure in structures], 1)
-    return Observations(
-        corner + torch.as_tensor(offsets[kept]).float(),
-        torch.as_tensor(inside).float(),
-        torch.ones(len(kept), dtype=torch.float32),
-        torch.as_tensor(on_outline[kept]),
-    )
-
-
-def _telling_voxels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The voxels `(M, D)` on a rim or in a structure, and whether each touches another label."""
     telling = labels > 0
     for axis in range(labels.ndim):
         values, flags = labels.swapaxes(0, axis), telling.swapaxes(0, axis)
         differs = values[1:] != values[:-1]
         flags[1:] |= differs
         flags[:-1] |= differs
-    telling &= labels != UNKNOWN
-    voxels = np.column_stack(np.unravel_index(np.flatnonzero(telling), labels.shape))
-    steps = np.eye(labels.ndim, dtype=int)
-    last = np.array(labels.shape) - 1
-    neighbours = np.stack([labels[tuple((voxels + s).clip(0, last).T)] for s in [*steps, *-steps]])
-    return voxels, ((neighbours != UNKNOWN) & (neighbours != labels[tuple(voxels.T)])).any(0)
+    voxels = np.argwhere(telling & (labels != UNKNOWN))
+    # Within a cell, any voxel is as good as another, and the first would always lie in its corner.
+    voxels = np.random.default_rng(0).permutation(voxels)
+
+    found, offsets = labels[tuple(voxels.T)], voxels * spacing.numpy()
+    steps, last = np.eye(labels.ndim, dtype=int), np.array(labels.shape) - 1
+    beside = np.stack([labels[tuple((voxels + s).clip(0, last).T)] for s in [*steps, *-steps]])
+    beside = np.where(beside == UNKNOWN, found, beside)
+    inside = np.stack([select_labels(found, structure) for structure in structures], 1)
+    neighbours = np.stack([select_labels(beside, structure) for structure in structures], 2)
+    on_outline = (neighbours != inside).any(0)
+
+    sides = settings.cell * radius * np.where(on_outline.any(1), 1, 2)[:, None]
+    while True:
+        keys = np.column_stack([offsets // sides, found, on_outline.any(1)]).astype(int)
+        kept = np.unique(np.ravel_multi_index(keys.T, keys.max(0) + 1), return_index=True)[1]
+        if len(kept) <= settings.most_points or sides.min() > radius:
+            break
+        sides *= 1.2
+    return Observations(
+        corner + torch.as_tensor(offsets[kept]).float(),
+        torch.as_tensor(inside[kept]).float(),
+        torch.ones(len(kept), dtype=torch.float32),
+        torch.as_tensor(on_outline[kept]),
+    )
 
 
-def observe_opinion(
-    opinion: Tensor, doubt: Tensor, corner: Tensor, spacing: Tensor, radius: float
+def observe_prediction(
+    predicted: Tensor,
+    where: Tensor,
+    corner: Tensor,
+    spacing: Tensor,
+    radius: float,
+    settings: Settings,
 ) -> Observations:
-    """Sample an `opinion` `(C, *S)` on each structure, where the labels leave `doubt` `(*S,)`."""
-    voxels = doubt.nonzero()
-    cells = len(voxels) * spacing.prod() / (_CELL * radius) ** len(spacing)
+    """Sample the probabilities `(C, *S)` of the structures in the voxels `where` `(*S,)`."""
+    voxels = where.nonzero()
+    cells = len(voxels) * spacing.prod() / (settings.cell * radius) ** len(spacing)
     order = torch.randperm(len(voxels), generator=torch.Generator().manual_seed(0))
-    voxels = voxels[order[:_MOST_POINTS]]
-    believed = opinion[(slice(None), *voxels.T)].T
-    sureness = (2 * believed - 1).abs().amin(1)
+    voxels = voxels[order[: settings.most_points]]
+    values = predicted[(slice(None), *voxels.T)].T
+    confidence = (2 * values - 1).abs().amin(1)
     return Observations(
         corner + voxels * spacing,
-        (believed > 0.5).float(),
-        _TRUST * sureness * cells / max(len(voxels), 1),
-        torch.zeros(len(voxels), dtype=torch.bool),
+        (values > 0.5).float(),
+        settings.logit_weight * confidence * cells / max(len(voxels), 1),
+        torch.zeros_like(values, dtype=torch.bool),
     )

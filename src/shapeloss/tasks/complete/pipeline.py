@@ -5,21 +5,28 @@ import torch
 from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
-from shapeloss.inputs.classes import Labels, resolve_structures
+from shapeloss.inputs.classes import Labels
 from shapeloss.shape_model.fitted import FittedModel
-from shapeloss.tasks.complete.hypotheses import list_hypotheses, match_axes
+from shapeloss.tasks.complete.hypotheses import list_hypotheses
 from shapeloss.tasks.complete.inputs import (
+    choose_structures,
+    match_axes,
     read_instances,
-    read_opinions,
     read_partial_labels,
+    read_prediction,
 )
-from shapeloss.tasks.complete.posterior import ShapeSpace
+from shapeloss.tasks.complete.organs import OrganSizes
+from shapeloss.tasks.complete.placement import PartialImage
+from shapeloss.tasks.complete.posterior import MixtureSolver
 from shapeloss.tasks.complete.probabilities import Probabilities, combine
-from shapeloss.tasks.complete.scene import Scene
+from shapeloss.tasks.complete.settings import Settings
 
 
 class Completion:
-    """The checked arguments of `ShapeModel.complete`. The model is on the CPU, as is the work."""
+    """The checked arguments of `ShapeModel.complete`. The model is on the CPU, as is the work.
+
+    `model_axes` are those of the model's masks, if its fit did not record them.
+    """
 
     def __init__(
         self,
@@ -31,18 +38,23 @@ class Completion:
         axes: str | None,
         instances: int | None,
         ignore_index: int,
+        *,
+        model_axes: str | None = None,
+        settings: Settings | None = None,
     ) -> None:
-        self.model, self.space = model, ShapeSpace(model)
+        self.model, self.settings = model, settings or Settings()
         self.maps, found = read_partial_labels(partial, model.frame.dims, ignore_index)
         self.steps = model.read_spacing(spacing, torch.as_tensor(self.maps)[:, None])
-        self.to_array = match_axes(model.summary.axes, axes, model.frame.dims)
+        self.to_array = match_axes(model.summary.axes or model_axes, axes, model.frame.dims)
         self.instances = read_instances(instances, model.instances)
-        self.structures = resolve_structures(model.summary, labels, sorted(found), strict=True)
+        self.structures = choose_structures(model.summary, labels, found)
         self.classes = max(found.union(*self.structures)) + 1
-        self.opinions = None
+        self.predicted = None
         if logits is not None:
-            self.opinions = read_opinions(logits, self.maps.shape, self.classes)
-            self.classes = self.opinions.shape[1]
+            self.predicted = read_prediction(logits, self.maps.shape, self.classes)
+            self.classes = self.predicted.shape[1]
+        self.solver = MixtureSolver(model, self.settings)
+        self.sizes = OrganSizes(model, self.to_array, self.settings)
 
     def probabilities(self) -> Tensor:
         """`(B, classes, *S)`. NumPy's zeros take memory only where they are written to."""
@@ -60,16 +72,17 @@ class Completion:
         """The likeliest labels `(B, *S)`, without the memory that `probabilities` takes."""
         result = np.zeros(self.maps.shape, np.min_scalar_type(self.classes - 1))
         for index, out in enumerate(result):
-            box, labels, values = self._complete(index)
-            table = np.array(labels, result.dtype)
-            for plane, each in zip(out[box], values.unbind(1), strict=True):
-                plane[:] = table[each.max(0).indices.numpy()]
+            found = self._complete(index)
+            out[found.box] = found.likeliest()
         return result
 
     def _complete(self, index: int) -> Probabilities:
-        given, step = self.maps[index], self.steps[index]
+        given, step, model = self.maps[index], self.steps[index], self.model
         name = f"Sample {index}" if len(self.maps) > 1 else "The image"
-        opinion = None if self.opinions is None else self.opinions[index]
-        scene = Scene(name, given, opinion, step, self.structures, self.space)
-        priors = list_hypotheses(self.model, step.numpy() * given.shape, self.to_array)
-        return combine(scene, list(scene.find_organs(priors, self.to_array, self.instances)))
+        predicted = None if self.predicted is None else self.predicted[index]
+        image = PartialImage(
+            name, given, predicted, step, self.structures, model, self.solver, self.settings
+        )
+        extent = step.numpy() * given.shape
+        priors = list_hypotheses(model, extent, self.to_array, self.settings.rare)
+        return combine(image, list(image.find_organs(priors, self.sizes, self.instances)))
