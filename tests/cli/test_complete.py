@@ -54,6 +54,61 @@ def test_dots_of_a_flat_brush_are_no_slices_and_keep_their_labels(shapeloss, egg
     assert min(dice(whole == 7, egg(50) == 2), dice(whole == 8, egg(50) == 5)) > 0.6
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_filled_slice_of_a_thick_scan_stays_as_drawn(shapeloss, egg_model, egg, axis):
+    truth = egg(50).repeat(4, 0).repeat(4, 1)[..., 1::3]
+    drawn, plane = np.zeros_like(truth), (slice(None),) * axis + (truth.shape[axis] // 2,)
+    drawn[plane] = truth[plane]
+    write_mask("a.nii", drawn, spacing=(0.5, 0.5, 9))
+    assert "from slices" in shapeloss("complete", egg_model, "a.nii", "-o", "b.nii")
+    assert np.array_equal(read_mask("b.nii")[0][plane], truth[plane])
+
+
+def test_a_model_of_slices_keeps_filled_ones_and_completes_scribbles(shapeloss, egg):
+    for seed in range(4):
+        write_mask(f"masks/{seed}.nii", egg(seed)[..., 8:14] > 0, spacing=(2, 2, 3))
+    shapeloss("fit", "masks", "-o", "m.safetensors", "--pose", "moments", "--slices")
+    truth = np.uint8(egg(50) > 0)
+    x, y, z = np.indices(truth.shape)
+    ways = {"adjacent": z // 2 == 5, "across": x == 15, "line": (y == 12) & (z == 11)}
+    for name, known in ways.items():
+        write_mask(f"drawn/{name}.nii", truth * known, spacing=(2, 2, 3))
+    assert "2 slices labelled in full" in shapeloss(
+        "complete", "m.safetensors", "drawn", "-o", "out"
+    )
+    found = {name: read_mask(f"out/{name}.nii")[0] for name in ways}
+    assert np.array_equal(found["adjacent"], truth * ways["adjacent"])
+    assert np.array_equal(found["across"][15], truth[15])
+    assert dice(found["line"][..., 11] > 0, truth[..., 11] > 0) > 0.8
+
+
+def test_a_tilted_slice_is_refused_with_advice_that_works(shapeloss, egg_model, egg):
+    truth, (x, _, z) = egg(50), np.indices(egg(50).shape)
+    plane = z == np.round(11 + (x - 15) / 6)  # 14 degrees
+    write_mask("a.nii", truth * plane, spacing=(2, 2, 3))
+    for options in ([], ["--axis", 2]):
+        error = shapeloss("complete", egg_model, "a.nii", "-o", "out", *options, fails=True)
+        assert "--background" in error
+    write_mask("b.nii", np.where(truth > 0, truth, 9) * plane, spacing=(2, 2, 3))
+    shapeloss("complete", egg_model, "b.nii", "-o", "out", "--background", 9)
+    assert dice(read_mask("out/b.nii")[0] > 0, truth > 0) > 0.85
+
+
+def test_the_labels_of_a_model_follow_the_rule_of_the_other_commands(shapeloss, model_2d):
+    summary = replace(model_2d.summary, labels=(255,))
+    ShapeModel(model_2d.transformer, model_2d.basis, summary).save("m.safetensors")
+    drawn = np.zeros(kidney(2, 200).mask.shape, np.uint8)
+    drawn[[22, 44], 28] = 1
+    np.save("a", drawn)
+    shapeloss("complete", "m.safetensors", "a.npy", "-o", "out")
+    drawn[0, 0] = 7
+    np.save("b", drawn)
+    command = ("complete", "m.safetensors", "b.npy", "-o", "out")
+    assert "--labels 1" in shapeloss(*command, fails=True)
+    shapeloss(*command, "--labels", 1)
+    assert dice(np.load("out/b.npy") == 1, np.load("out/a.npy") == 1) > 0.95
+
+
 def test_three_ways_to_store_scribbles_agree(shapeloss, model_2d):
     model_2d.save("model.safetensors")
     truth = kidney(2, 200).mask
@@ -75,8 +130,8 @@ def test_three_ways_to_store_scribbles_agree(shapeloss, model_2d):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ([], "--axis"),
-        (["--labels", 1], "needs 2"),
+        ([], "Give the axis"),
+        (["--labels", 1], "need 2"),
         (["--background", 5], "label of the model"),
         (["--drawn", "slices", "--background", 9], "one at most"),
     ],

@@ -1,11 +1,12 @@
 """`shapeloss complete`: whole label files from a few drawn slices or dots."""
 
 import warnings
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
+from torch import Tensor
 from typer import Argument, Option
 
 from shapeloss._utils.words import plural
@@ -14,8 +15,11 @@ from shapeloss.cli import options
 from shapeloss.cli.drawings import UNLABELLED, Drawing, Drawn
 from shapeloss.cli.inputs import Images, find_cases, images_of
 from shapeloss.cli.outputs import rewrite
+from shapeloss.inputs.classes import Labels
 from shapeloss.inputs.labels import labels_in, select_labels
 from shapeloss.io.cases import Case
+from shapeloss.shape_model.structures import unite
+from shapeloss.tasks.complete.inputs import choose_structures
 from shapeloss.tasks.complete.pipeline import Completion
 
 _DRAWING = "How the files were drawn"
@@ -26,14 +30,7 @@ def complete(
     sparse: Annotated[Path, Argument(metavar="SPARSE_LABELS", help=options.SOURCE_HELP)],
     output: options.OutputFolder,
     overwrite: options.Overwrite = False,
-    labels: Annotated[
-        str | None,
-        Option(
-            metavar="1,2",
-            help="The drawn label for each label of the model.",
-            show_default="those of the fit",
-        ),
-    ] = None,
+    labels: options.Labels = None,
     instances: Annotated[
         int | None,
         Option(min=1, help="The organs that each file holds at least; by default as in the fit."),
@@ -98,24 +95,36 @@ def complete(
     """
     drawing = Drawing(drawn, axis, background, unlabelled)
     drawing.check()
-    chosen = options.read_labels(labels) or ([1] if segment else None)
-    loaded = _adapt(ShapeModel.load(model), chosen, model_axes)
-    own = sorted(set().union(*loaded.structures or ()))
-    if clash := {background, unlabelled}.intersection(own):
+    loaded, model_axes = ShapeModel.load(model), model_axes and model_axes.upper()
+    summary, chosen = loaded.summary, _read_labels(labels, loaded) or ([1] if segment else None)
+    if model_axes and summary.axes not in (None, model_axes):
+        raise ValueError(f"The model's masks had the axes {summary.axes}, not {model_axes}.")
+    if clash := {background, unlabelled} & set(unite(choose_structures(summary, chosen, set()))):
         raise ValueError(f"{clash.pop()} is a label of the model. See --labels.")
 
     def change(case: Case) -> tuple[np.ndarray, str]:
-        steps = images_of(case, loaded).spacing
-        partial, source = drawing.read(case.labels, steps, loaded.frame.radius)
-        if not select_labels(partial, own).any():
+        partial, source = drawing.read(case, images_of(case, loaded), loaded.frame.radius)
+        present = labels_in(partial)
+        structures = choose_structures(summary, chosen, set(present))
+        own = list(unite(structures))
+        if not set(present).intersection(own):
             raise ValueError(
-                f"it holds the labels {list(labels_in(partial))}, and none of the model's {own}, "
+                f"it holds the labels {list(present)}, and none of the model's {own}, "
                 "so nothing places the organ. Draw some of it, or see --labels."
             )
         images = images_of(case._replace(labels=partial), loaded)
-        whole, remarks = _complete(loaded, images, own, _axes_of(case, loaded, axes), instances)
+        lying = _axes_of(case, summary.axes or model_axes, loaded.frame.dims, axes)
+        # One of two organs often ends a few slices before the other.
+        least = instances or (None if images.axis is None else 1)
+        named = structures if len(structures) > 1 else own  # the same in every slice
+
+        def fill(image: Tensor) -> np.ndarray:
+            arguments = image[None], named, None, images.spacing, lying, least, UNLABELLED
+            return Completion(loaded, *arguments, model_axes=model_axes).label_maps()[0]
+
+        whole, remarks = _complete(images, own, fill)
         sizes = ", ".join(f"label {k} has {np.count_nonzero(whole == k)}" for k in own)
-        if others := sorted(set(labels_in(partial)).difference(own)):
+        if others := sorted(set(present).difference(own)):
             remarks.append(f"kept as drawn, since the model lacks them: the labels {others}")
         return whole, "; ".join([f"from {source}, {sizes} voxels", *remarks])
 
@@ -124,36 +133,21 @@ def complete(
     rewrite(cases, output, change, title="Completing", overwrite=overwrite)
 
 
-def _adapt(model: ShapeModel, labels: list[int] | None, axes: str | None) -> ShapeModel:
-    """The model with the drawn `labels` for its own, and with the `axes` of its masks."""
-    structures = model.structures or (model.summary.labels or (1,),)
-    own = list(dict.fromkeys(sum(structures, ())))
-    labels = labels or own
-    if len(structures) == 1 and (len(labels) == 1 or model.structures is None):
-        structures = (tuple(labels),)  # one organ may be drawn with any labels
-    elif len(labels) == len(set(labels)) == len(own):
-        structures = tuple(tuple(labels[own.index(k)] for k in each) for each in structures)
-    else:
-        raise ValueError(
-            f"The model has the labels {own}, so --labels needs {len(own)} different ones, in that "
-            "order."
-        )
-    axes = axes.upper() if axes else model.summary.axes
-    if model.summary.axes not in (None, axes):
-        raise ValueError(f"The model's masks had the axes {model.summary.axes}, not {axes}.")
-    summary = replace(model.summary, structures=structures, axes=axes)
-    return ShapeModel(model.transformer, model.basis, summary)
+def _read_labels(text: str | None, model: ShapeModel) -> Labels:
+    """From `1,2`, or from `1+2,2` for a joint model whose structures hold several labels."""
+    nested = "+" in (text or "") and len(model.structures or ()) > 1
+    return options.read_structures(text) if nested else options.read_labels(text)
 
 
-def _axes_of(case: Case, model: ShapeModel, given: str | None) -> str | None:
+def _axes_of(case: Case, fitted: str | None, dims: int, given: str | None) -> str | None:
     """A volume and the model must both say how they lie in the patient, or neither."""
-    axes = "RAS" if case.file.oriented and model.frame.dims == 3 else given
-    if axes is None and model.summary.axes is not None:
+    axes = "RAS" if case.file.oriented and dims == 3 else given
+    if axes is None and fitted is not None:
         raise ValueError(
             "it does not say how it lies in the patient, and a completion leans on that. Give "
             "--axes, such as SPL for an array from SimpleITK."
         )
-    if axes is not None and model.summary.axes is None and model.frame.dims == 3:
+    if axes is not None and fitted is None and dims == 3:
         raise ValueError(
             "the model does not say how its masks lay in the patient, and a completion leans on "
             "that. Give --model-axes: RAS if shapeloss read them, or usually SPL if SimpleITK did."
@@ -162,25 +156,23 @@ def _axes_of(case: Case, model: ShapeModel, given: str | None) -> str | None:
 
 
 def _complete(
-    model: ShapeModel, images: Images, own: list[int], axes: str | None, instances: int | None
+    images: Images, own: list[int], fill: Callable[[Tensor], np.ndarray]
 ) -> tuple[np.ndarray, list[str]]:
-    """The likeliest labels, and the model's warnings."""
-    found, remarks, blank = [], [], 0
-    if images.axis is not None:  # one of two organs often ends a few slices before the other
-        instances = instances or 1
+    """Fill each image that has marks and unlabelled voxels. It returns the warnings too."""
+    found, remarks, blank, full = [], [], 0, 0
     for index, labels in enumerate(images.labels):
-        marked = select_labels(labels.numpy(), own).any()
-        if not marked or (images.axis is not None and labels.min() >= 0):
+        marked = bool(select_labels(labels.numpy(), own).any())
+        if not marked or labels.min() >= 0:
             found.append(labels.numpy().clip(min=0))
-            blank += not marked
+            blank, full = blank + (not marked), full + marked
             continue
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            job = Completion(
-                model, labels[None], None, None, images.spacing, axes, instances, UNLABELLED
-            )
-            found.append(job.label_maps()[0])
+            found.append(fill(labels))
         remarks += sorted({images.place(index) + str(warning.message) for warning in caught})
+    if full:
+        what = "the image" if images.axis is None else plural(full, "slice")
+        remarks.append(f"{what} labelled in full, and left as drawn")
     if blank:
         remarks.append(f"{plural(blank, 'slice')} with no mark of the organ left empty")
     return (found[0] if images.axis is None else np.stack(found, images.axis)), remarks
