@@ -186,6 +186,8 @@ def test_a_model_remembers_how_its_segments_were_numbered(shapeloss, egg):
         assert "swapped.seg.nrrd: it gives the segment 'wall' the label 2" in error
     for choice in (("--labels", 1), ("--segment", "core")):
         assert "1 organ; unchanged" in shapeloss("refine", *swapped, *output, *choice)
+        shapeloss("score", *swapped, *choice)
+        shapeloss("complete", *swapped, *output, *choice, "--axis", 2)
     shapeloss("score", "egg.safetensors", "others.seg.nrrd")  # the core kept its number
 
     shapeloss(*fit, "--labels", "1,2")

@@ -21,7 +21,7 @@ from skimage.measure import euler_number
 
 import shapeloss as sl
 from shapeloss.geometry.components import count_topology
-from shapeloss.organs.finder import split_instances
+from shapeloss.organs.finder import find_organs
 
 MASKS = [kidney(2, seed).mask for seed in range(6)]
 
@@ -153,7 +153,7 @@ def test_what_is_no_whole_organ_is_left_out_and_listed():
 def test_a_tight_crop_is_whole_unless_it_ends_bluntly():
     def cuts(mask):
         crop = mask[ndimage.find_objects(mask.astype(int))[0]]
-        return [organ.cut for organ in split_instances(crop, None, SPACING[2])]
+        return [organ.cut for organ in find_organs(crop, None, SPACING[2]).organs]
 
     assert cuts(kidney_pair(2, 0)[0, 0].numpy()) == [False, False]
     assert cuts(np.linalg.norm(np.indices((20, 40)) - 19.5, axis=0) < 18) == [True]
@@ -163,7 +163,7 @@ def test_a_kidney_beside_a_far_larger_one_is_an_organ_and_a_speck_is_not():
     labels = np.zeros((60, 120), int)
     labels[5:55, 5:45], labels[20:30, 5:15], labels[20:35, 95:110], labels[2, 70] = 2, 1, 1, 1
     for structures in (None, ((1,), (2,))):
-        organs = split_instances(labels, structures, (1, 1))
+        organs = find_organs(labels, structures, (1, 1)).organs
         assert sorted(organ.masks.sum() for organ in organs) == [225, 2000]
 
 

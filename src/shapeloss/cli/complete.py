@@ -129,7 +129,7 @@ def complete(
         return whole, "; ".join([f"from {source}, {sizes} voxels", *remarks])
 
     room = max(loaded.frame.shape) * loaded.frame.step  # a slice may lie at the organ's very end
-    cases = find_cases(loaded, sparse, pattern, segment, spacing, room)
+    cases = find_cases(loaded, sparse, pattern, segment, spacing, room, labels=chosen)
     rewrite(cases, output, change, title="Completing", overwrite=overwrite)
 
 

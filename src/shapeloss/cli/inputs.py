@@ -12,6 +12,7 @@ from torch import Tensor
 from shapeloss.api import ShapeModel
 from shapeloss.cli import options
 from shapeloss.cli.slices import slice_axis
+from shapeloss.inputs.classes import Labels
 from shapeloss.io.cases import Case, Cases
 from shapeloss.io.label_file import LabelFile
 from shapeloss.io.segments import renumbered
@@ -41,7 +42,7 @@ def find_cases(
     spacing: str | None,
     room: float = 0.0,
     *,
-    labels: list[int] | None = None,
+    labels: Labels = None,
 ) -> Cases:
     """The files that the options name. Of a Slicer file, the fit's segment is read by default.
 

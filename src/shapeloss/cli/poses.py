@@ -17,7 +17,7 @@ class PoseReadout:
 
     Attributes:
         fitted: The poses of the fit's masks.
-        tells_hands: Whether nearly all of them have one handedness, so mirror images are rare.
+        one_handed: Whether nearly all of them have one handedness, so mirror images are rare.
     """
 
     def __init__(self, summary: FitSummary) -> None:
@@ -25,7 +25,7 @@ class PoseReadout:
         self.fitted = Pose(*map(torch.tensor, parts))
         proper = self.fitted.rotation.det() > 0
         self._mostly_proper = bool(proper.float().mean() >= 0.5)
-        self.tells_hands = bool(self.mirrored(self.fitted).float().mean() <= _RARE)
+        self.one_handed = bool(self.mirrored(self.fitted).float().mean() <= _RARE)
         self._typical = torch.stack(
             [_medoid(self.fitted.rotation[proper == each]) for each in (False, True)]
         )

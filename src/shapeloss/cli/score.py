@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import torch
 from typer import Option
 
 from shapeloss._utils.files import write_atomically
@@ -23,20 +22,13 @@ from shapeloss.inputs.classes import resolve_structures
 from shapeloss.inputs.labels import labels_in, select_labels
 from shapeloss.io.cases import Case
 from shapeloss.io.organs import CUT, EMPTY, refuse_ignore_label
-from shapeloss.organs.finder import split_instances
+from shapeloss.organs.finder import find_organs
 from shapeloss.organs.instance import Instance, distance_maps
+from shapeloss.shape_model.structures import unite
 from shapeloss.tasks.score import saw_only_crops
 
-_FORMATS = {
-    "unusualness": ".2f",
-    "organs": "d",
-    "volume": ".7g",
-    "scale": ".2f",
-    "turn": "z.0f",
-    **{f"turn_{axis}": "z.0f" for axis in range(3)},
-    **{f"shift_{axis}": "z.1f" for axis in range(3)},
-}
-_ON_SCREEN = ("file", "unusualness", "organs", "volume", "scale", "note")
+_FORMATS = {"unusualness": ".2f", "organs": "d", "volume": ".7g", "scale": ".2f"}
+_ON_SCREEN = ("file", *_FORMATS, "note")
 
 
 def score(
@@ -60,18 +52,17 @@ def score(
     pattern: options.Pattern = None,
     segment: options.Segment = None,
     spacing: options.Spacing = None,
-    device: options.Device = "cpu",
 ) -> None:
     """List how unusual each label file is, and why, the most unusual first.
 
     It needs no ground truth, so it can flag failed segmentations.
     """
     loaded = ShapeModel.load(model)
-    chosen, torch_device = options.read_labels(labels), options.read_device(device)
-    cases = find_cases(loaded, folder, pattern, segment, spacing)
+    chosen = options.read_labels(labels)
+    cases = find_cases(loaded, folder, pattern, segment, spacing, labels=chosen)
     if output is not None:
         options.check_output(output, ".csv", [model, *cases.paths.values()])
-    scorer = _Scorer(loaded, chosen or ([1] if segment else None), check_position, torch_device)
+    scorer = _Scorer(loaded, chosen or ([1] if segment else None), check_position)
     batch = Batch(cases.paths)
     scored = dict(batch.map("Scoring", lambda name: scorer.measure(cases.read(name), instances)))
     counts = {name: int(row["organs"]) for name, (row, _) in scored.items()}
@@ -101,9 +92,8 @@ class _Scorer:
         model: ShapeModel,
         labels: list[int] | None,
         check_position: bool,
-        device: torch.device,
     ) -> None:
-        self.model, self.device = model, device
+        self.model = model
         self.explain = partial(model.explain, labels=labels, check_position=check_position)
         self.labels = labels
         self.readout = PoseReadout(model.summary)
@@ -123,7 +113,7 @@ class _Scorer:
         row, report = max(zip(rows, reports, strict=True), key=lambda pair: pair[1].score)
 
         whole = maps[row] if images.axis is not None else case.file.beside_other_segments(maps[row])
-        organs = split_instances(whole, structures, images.spacing, most=max(report.organs, 1))
+        organs = find_organs(whole, structures, images.spacing, model=self.model).organs
         notes: list[str] = [EMPTY]
         numbers = dict.fromkeys(self.readout.numbers(self.readout.fitted), math.nan)
         if organs:
@@ -131,8 +121,8 @@ class _Scorer:
             numbers = {name: value.item() for name, value in self.readout.numbers(pose).items()}
             notes = [reason for reason in report.reasons if reason.code != "uncounted"]
             notes += [CUT] * any(organ.cut for organ in organs)
-            notes += ["mirrored"] * bool(self.readout.tells_hands and self.readout.mirrored(pose))
-        voxels = np.count_nonzero(select_labels(case.labels, set().union(*structures)))
+            notes += ["mirrored"] * bool(self.readout.one_handed and self.readout.mirrored(pose))
+        voxels = np.count_nonzero(select_labels(case.labels, unite(structures)))
         return {
             "unusualness": report.score,
             "organs": report.organs,
@@ -143,9 +133,9 @@ class _Scorer:
 
     def _pose(self, organ: Instance, shape: tuple[int, ...], spacing: tuple[float, ...]) -> Pose:
         """Found on a crop, so that a whole-body scan costs little more than its organ."""
-        sdm, steps, centre = distance_maps(organ, shape, spacing, self.device)
-        transformer = self.model.on(sdm.device).transformer
+        sdm, steps, centre = distance_maps(organ, shape, spacing)
+        transformer = self.model.transformer
         pose = transformer(sdm, steps).pose
         if transformer.search is not None:  # otherwise the pose is tied to the image's centre
             pose = pose._replace(translation=pose.translation + centre)
-        return Pose(*(part.detach().cpu() for part in pose))
+        return pose

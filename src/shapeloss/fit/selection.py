@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 import torch
 
 from shapeloss._utils.errors import OptionError
 from shapeloss.fit.label_maps import MaskStream, check_count
 from shapeloss.fit.training_shapes import TrainingShapes, join_shapes, reduce_organ
-from shapeloss.geometry.components import NEGLIGIBLE_SHARE, count_topology
-from shapeloss.organs.finder import split_instances
+from shapeloss.geometry.components import NEGLIGIBLE_SHARE, count_topology, dilate
+from shapeloss.organs.finder import find_organs
 from shapeloss.organs.instance import Instance
 from shapeloss.shape_model.structures import Structures, name_structure
 
@@ -104,7 +103,9 @@ class Selection:
     def _read(
         self, labels: np.ndarray, spacing: tuple[float, ...], name: str, source: int
     ) -> list[_Organ]:
-        split = split_instances(labels, self.structures, spacing, self.ignored, most=self.instances)
+        split = find_organs(
+            labels, self.structures, spacing, self.ignored, most=self.instances
+        ).organs
         if not split:
             self.left_out[name] = ABSENT
         organs = []
@@ -205,7 +206,7 @@ def _contacts(instance: Instance) -> np.ndarray:
     masks = instance.masks
     if len(masks) == 1:
         return np.zeros((1, 1), bool)
-    grown = [scipy.ndimage.binary_dilation(mask) for mask in masks]
+    grown = [dilate(mask) for mask in masks]
     touching = np.array([[(wide & mask).any() for mask in masks] for wide in grown])
     return touching & ~np.eye(len(masks), dtype=bool)
 

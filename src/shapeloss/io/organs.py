@@ -18,7 +18,7 @@ from shapeloss.inputs.labels import labels_in, select_labels
 from shapeloss.io.cases import Case, Cases
 from shapeloss.io.errors import FileError
 from shapeloss.io.segments import renumbered
-from shapeloss.organs.finder import split_instances
+from shapeloss.organs.finder import find_organs
 
 EMPTY = "empty"
 CUT = "cut by the scan's edge"
@@ -160,7 +160,7 @@ def _survey(case: Case, labels: Sequence[int] | None, keep_cut: bool) -> _Survey
 
 def _is_cut(case: Case, labels: tuple[int, ...]) -> bool:
     values = case.file.beside_other_segments(case.labels)
-    organs = split_instances(values, (labels,), spacing_tuple(case.spacing, values.ndim))
+    organs = find_organs(values, (labels,), spacing_tuple(case.spacing, values.ndim)).organs
     return bool(organs) and all(organ.cut for organ in organs)
 
 

@@ -86,7 +86,9 @@ class ShapePriorLoss(SegmentationLoss):
             )
         instances = read_count("instances", instances)
         self.weight, self.ramp_steps, self.instances = weight, ramp_steps, instances
-        self.matchers = nn.ModuleList(Matcher(one, self.settings) for one in self.organs.models)
+        self.matchers = nn.ModuleList(
+            Matcher(one, self.settings, several=True) for one in self.organs.models
+        )
         self.register_state("steps", torch.zeros((), dtype=torch.long))
 
     def forward(

@@ -7,6 +7,7 @@ is a robust fit instead.
 import itertools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,9 +27,9 @@ from shapeloss.shape_model.orientation import closest_template
 _SCALE_DEVIATION = 0.2
 # Keeps a step short where the surface does not pin the pose down, as on a ball.
 _DAMPING = 0.01
-# The search moves from a seed to the centroid in a few shifts of a window, this many half
-# lengths of the frame wide, which keeps a second organ out.
-_WINDOW, _SHIFTS = 0.9, 3
+# The search moves from a seed to the centroid in a few shifts of a window, whose half width is in
+# half lengths of the frame: enough for a whole ring, or less to keep a second organ out.
+_SHIFTS, _WINDOW, _NARROW_WINDOW = 3, 1.3, 0.75
 
 BAND = 0.8
 """No cell further than this from the surface counts, in truncations. The maps level off at 1."""
@@ -61,16 +62,22 @@ class Matcher(Module):
 
     So a cell costs its distance on the wrong side of the surface, which makes `Σ ρ` half the mean
     squared shift between the two surfaces. Distances count only within a band, so that a leak pulls
-    no harder for being long.
+    no harder for being long. If an image has `several` organs, it looks less far around a seed.
+
+    Attributes:
+        least_dice: A match that overlaps the prediction less than this has failed.
     """
 
     _rotations: Tensor
     _templates: Tensor
 
-    def __init__(self, model: FittedModel, settings: Matching) -> None:
+    def __init__(self, model: FittedModel, settings: Matching, *, several: bool = False) -> None:
         super().__init__()
         self.settings, search = settings, model.transformer.search
         self.posed = search is not None
+        self.least_dice = settings.agreement * float(np.median(model.summary.held_out_dice))
+        length = max(model.frame.shape) * model.frame.step / 2
+        self._window = length * (_NARROW_WINDOW if several else _WINDOW)
         with torch.inference_mode(False), autocast_off(torch.device("cpu")):
             self.space = space = ShapeSpace.of(model, coarse=True)
             metric, self._share = space.surface_metric()
@@ -158,8 +165,7 @@ class Matcher(Module):
         if seed is None:
             moments = measure_moments(union, spacing)
         else:
-            window = _WINDOW * max(frame.shape) * frame.step / 2
-            moments = _moments_near(seed, union, spacing, window)
+            moments = _moments_near(seed, union, spacing, self._window)
         scale = (_extent(moments) / self._extent).clamp(*self.space.scales)
         if not self.posed:
             return [Pose(torch.ones_like(spacing).diag_embed(), moments.centroid, scale)]

@@ -11,11 +11,14 @@ class Matching:
         noise: The error of a predicted surface. More holds the match nearer the mean.
         alignments: The solver's.
         flips: Whether to fit every flip of the first guess, and keep the best fit.
+        agreement: A match has failed under this share of the Dice at which the model rebuilds its
+            own masks.
     """
 
     noise: float = 0.012
     alignments: int = 3
     flips: bool = False
+    agreement: float = 0.8
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,7 @@ class Teaching:
         sharpness: Multiplies the log-odds. The match should see the outline, and not how sure the
             network is.
         least_visible: A match counts if this share of it is in view,
-        least_predicted: if each structure is labelled, or predicted on this share of its match,
-        least_dice: and once the network has found the organ this well. An earlier match lies
-            anywhere, and would teach the true organ as background.
+        least_predicted: and if each structure is labelled, or predicted on this share of its match.
         memory: The running means remember about this many samples: few enough to follow a
             learning network.
         usual_bias: Where organs differ by far more than this, so do two groups of patients. A shift
@@ -57,7 +58,6 @@ class Teaching:
     sharpness: float = 3.0
     least_visible: float = 0.9
     least_predicted: float = 0.25
-    least_dice: float = 0.65
     memory: int = 100
     usual_bias: float = 0.15
     spread_power: float = 0.5

@@ -57,7 +57,7 @@ class Teacher(Module):
         self.frame, self.instances, self.settings = model.frame, instances, settings
         self.smallest_scale = model.limits.plausible_scales[0]
         with torch.inference_mode(False), autocast_off(torch.device("cpu")):
-            self.matcher = Matcher(model, settings.matching)
+            self.matcher = Matcher(model, settings.matching, several=instances > 1)
             self.population = Population(self.matcher.space, model.summary.scales, settings)
             self.anchor = Anchor(self.matcher.space, settings)
             self.register_state("crowding", torch.zeros((), dtype=torch.float32))
@@ -112,7 +112,10 @@ class Teacher(Module):
     def _judge(self, shape: Shape, overlap: Overlap, marks: Tensor) -> Tensor:
         settings, labelled = self.settings, marks.flatten(2).amax(2) > 0.5
         present = labelled | (overlap.shared > settings.least_predicted * overlap.visible)
-        found = (overlap.dice() > settings.least_dice) & (shape.pose.scale > self.smallest_scale)
+        # Until the network finds the organ, a match lies anywhere and would teach it as background.
+        found = (overlap.dice() > self.matcher.least_dice) & (
+            shape.pose.scale > self.smallest_scale
+        )
         in_view = overlap.visible.sum(1) > settings.least_visible * overlap.whole.sum(1)
         status = torch.where(found & present.all(1), int(Status.WHOLE), int(Status.MISFIT))
         status.masked_fill_(~in_view, int(Status.CUT))

@@ -148,14 +148,3 @@ def _assign(
     nearest = np.linalg.norm(centres[:, None] - centres[seeds], axis=2).argmin(1)
     nearest[seeds] = range(len(seeds))  # a ring and its core share their centre
     return np.where((hosts >= 0) | essential, nearest, -1)
-
-
-def split_instances(
-    labels: np.ndarray,
-    structures: Structures | None,
-    spacing: Sequence[float],
-    ignored: Sequence[int] = (),
-    *,
-    most: int | None = None,
-) -> list[Instance]:
-    return find_organs(labels, structures, spacing, ignored, most=most).organs

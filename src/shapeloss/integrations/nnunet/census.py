@@ -13,7 +13,7 @@ from shapeloss.geometry.components import Box, grow_box
 from shapeloss.inputs.labels import select_labels
 from shapeloss.integrations.nnunet.labels import PADDING, Labels
 from shapeloss.metrics.label_maps import box_around, label_boxes
-from shapeloss.organs.finder import split_instances
+from shapeloss.organs.finder import find_organs
 
 
 class Sight(Enum):
@@ -108,7 +108,9 @@ class Census:
         return sight
 
     def _judge(self, crop: np.ndarray, structure: Labels) -> Sight:
-        organs = split_instances(crop, (structure,), self.spacing, self.hidden, most=self.instances)
+        organs = find_organs(
+            crop, (structure,), self.spacing, self.hidden, most=self.instances
+        ).organs
         # Whatever `keep_cut` says, or a few labelled slices would be fitted as a flat organ.
         cut = (crop[grow_box(organ.box, 1, crop.shape)] for organ in organs if organ.cut)
         if self.ignore_label is not None and any(self.ignore_label in near for near in cut):

@@ -35,7 +35,7 @@ def move_outline(crop: Crop, matcher: Matcher, strength: float) -> Tensor | None
     if not (doubted or (crop.weak & ~surface).any()):
         return None
     depths, dice = _match(crop, matcher, 0.0 if replacing else settings.growth)
-    if dice < settings.least_dice and not replacing:
+    if dice < matcher.least_dice and not replacing:
         crop.notes.append(Remark("left its outline alone, since no shape matches it", "no_match"))
         return None
     if replacing:

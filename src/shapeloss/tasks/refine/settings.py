@@ -13,7 +13,6 @@ class Refining:
         matching: For the plausible shape.
         growth: Its surface moves out by this many radii, since an average of distance maps is
             thinner than its organs.
-        least_dice: A match that overlaps the prediction less than this has failed.
         weak: Under this share of its label's usual margin, a voxel is weak.
         sure: From this share on, the match never moves it.
         gain: How much the match counts against a margin that falls short of that.
@@ -36,7 +35,6 @@ class Refining:
 
     matching: Matching = Matching(noise=0.009, alignments=8, flips=True)
     growth: float = 0.03
-    least_dice: float = 0.75
     weak: float = 0.5
     sure: float = 0.8
     gain: float = 2.5
