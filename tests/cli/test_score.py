@@ -57,7 +57,7 @@ def test_cropping_changes_no_result(shapeloss, save_mask, model_3d, aligned, dev
     model.save("model.safetensors")
     mask = np.pad(kidney(3, 200).mask, [(9, 3), (4, 8), (6, 6)])
     save_mask("scan", mask, SPACING[3])
-    shapeloss(*SCORE, "--device", device)
+    shapeloss(*SCORE)
     row, batch = read_scores()["scan"], torch.tensor(mask, device=device)[None, None]
     assert float(row["unusualness"]) == pytest.approx(model.score(batch).item(), rel=0.02)
     shift = model.encode(distances(batch)).pose.translation[0].tolist()

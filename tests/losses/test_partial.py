@@ -83,7 +83,7 @@ def test_one_slice_cuts_a_cylinder_down_to_an_organ(model_3d):
     labels = torch.full_like(masks, -100)
     labels[:, :, 16] = masks[:, :, 16]
     predicted = masks.clone()
-    predicted[:, 16:22, :, 12:17] = 1
+    predicted[:, 17:21, :, 13:16] = 1
     taught = lesson(model_3d, predicted, labels, spacing=SPACING[3])
     taught = torch.where(taught < 0, predicted, taught)
     assert dice(taught > 0, masks > 0).mean() > dice(predicted > 0, masks > 0).mean() + 0.03

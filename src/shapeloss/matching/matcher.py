@@ -27,9 +27,11 @@ from shapeloss.shape_model.orientation import closest_template
 _SCALE_DEVIATION = 0.2
 # Keeps a step short where the surface does not pin the pose down, as on a ball.
 _DAMPING = 0.01
+# The share of a full step that is taken. Full ones swing about a thin wall.
+_RATE = 0.7
 # The search moves from a seed to the centroid in a few shifts of a window, whose half width is in
 # half lengths of the frame: enough for a whole ring, or less to keep a second organ out.
-_SHIFTS, _WINDOW, _NARROW_WINDOW = 3, 1.3, 0.75
+_SHIFTS, _WINDOW, _NARROW_WINDOW = 3, 1.0, 0.75
 
 BAND = 0.8
 """No cell further than this from the surface counts, in truncations. The maps level off at 1."""
@@ -149,7 +151,7 @@ class Matcher(Module):
             distance = sdm.abs()
             excess = (seen - in_view * self._inside(sdm)) * (distance < band)
             # The curvature is a spike on the surface, here spread over a cell on either side.
-            return excess, in_view * (distance < step) / (2 * step)
+            return excess, in_view * (distance < step) / (2 * step * _RATE)
 
         return derivatives
 

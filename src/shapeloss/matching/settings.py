@@ -16,9 +16,9 @@ class Matching:
     """
 
     noise: float = 0.012
-    alignments: int = 3
+    alignments: int = 4
     flips: bool = False
-    agreement: float = 0.8
+    agreement: float = 0.75
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Refining:
         spares_border: Whether a sure piece stays if it meets the image's border.
     """
 
-    matching: Matching = Matching(noise=0.009, alignments=8, flips=True)
+    matching: Matching = Matching(noise=0.009, alignments=8, flips=True, agreement=0.8)
     growth: float = 0.03
     weak: float = 0.5
     sure: float = 0.8
