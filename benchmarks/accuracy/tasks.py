@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.accuracy import annotators
-from benchmarks.accuracy.simulated import ULTRASOUND_KIDNEYS
 from benchmarks.caching import CACHE, lock
 from benchmarks.datasets import (
     CINE,
@@ -72,7 +71,6 @@ SETUPS = {
     "echo-400": Setup(ECHO),
     "hippocampus-8": Setup(HIPPOCAMPI, labelled=8, second_test=True),
     "hippocampus-8-residual": Setup(HIPPOCAMPI, labelled=8, second_test=True, network="residual"),
-    "kidney-10": Setup(ULTRASOUND_KIDNEYS, labelled=10, second_test=True),
     "oct-lesions": Setup(OCT_LESIONS, lesions=True),
     "echo-clicks": Setup(ECHO, annotators.clicks),
     "echo-other-phase": Setup(ECHO, annotators.clicks, endings=("ED", "ES")),

@@ -21,7 +21,6 @@ DEFAULT_ARMS = {
     "echo-400": _OURS,
     "hippocampus-8": [*_OURS, *_DENSE_PEERS],
     "hippocampus-8-residual": ["dice-ce"],
-    "kidney-10": _OURS,
     "oct-lesions": ["ce", "amplified-ce", "mse", "amplified-mse"],
     "echo-clicks": [*_BOUNDS, *_PEERS, *_SCALING, *_COMPLETING],
     "echo-other-phase": ["partial-loss", "shape-loss"],

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.anatomy import cost, faults, gains, harm, pairs, pieces, rebuild
+from benchmarks.anatomy import cost, faults, gains, harm, pairs, parted, pieces, rebuild, rules
 
 PARTS = {
     part.__name__.rpartition(".")[2]: part
-    for part in (gains, harm, pieces, cost, faults, rebuild, pairs)
+    for part in (gains, rules, harm, parted, pieces, cost, faults, rebuild, pairs)
 }
 
 

@@ -45,6 +45,19 @@ def healthy_kidneys(data: Path) -> Iterator:
             yield patient, *read_mask(path)
 
 
+def tumour_kidneys(data: Path) -> Iterator:
+    """KiTS19: one kidney in each crop, as 1, with its tumour as 2."""
+    for path in list_masks(data / "kidneys" / "with_tumour"):
+        yield path.name.rpartition("_")[0], *read_mask(path)
+
+
+def brains(data: Path) -> Iterator:
+    """SynthSeg's heads, with FreeSurfer's labels. Those outside the brain are dropped."""
+    for path in list_masks(data / "brains"):
+        labels, spacing = read_mask(path)
+        yield path.name, *_cropped(labels * (labels < 100), spacing)
+
+
 def abdomens(data: Path) -> Iterator:
     """BTCV: 13 organs."""
     for path in list_masks(data / "abdomen_ct" / "labelsTr"):

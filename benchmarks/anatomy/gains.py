@@ -13,12 +13,13 @@ from torch import Tensor
 
 from benchmarks.accuracy.tasks import Task
 from benchmarks.accuracy.training import arm_logits
+from benchmarks.anatomy.data import Case, fitted
 from benchmarks.differences import paired_difference
 from benchmarks.tables import table
 from shapeloss import ShapeModel, metrics
 
 SEEDS = range(5)
-TASKS = ("echo-10", "echo-400", "hippocampus-8", "kidney-10")
+TASKS = ("echo-10", "echo-10-residual", "echo-400", "hippocampus-8", "hippocampus-8-residual")
 LARGEST = "Largest pieces"
 # A case is clearly better or worse from this change of its Dice on.
 CLEAR = 2
@@ -46,7 +47,8 @@ def run(data: Path, split: str) -> str:
                 load_trial(task, split, seed),
                 _tune(load_trial(task, "validation", seed)),
             )
-            for method, labels in _methods(trial, shift):
+            more = task.setup.labelled and _model_of_more_masks(task)
+            for method, labels in _methods(trial, shift, more):
                 scores[method].append(measure(labels, trial))
             correlations.append(_correlations(trial, scores["The network"][-1][:, 0]))
         means = {name: _by_patient(np.array(rows), trial.patients) for name, rows in scores.items()}
@@ -86,28 +88,40 @@ def measure(predictions: np.ndarray, trial: Trial) -> np.ndarray:
     return np.array(rows)
 
 
-def _methods(trial: Trial, shift: float) -> Iterator[tuple[str, np.ndarray]]:
-    labels, largest = trial.logits.max(1).indices, _largest(trial, 0)
+def _methods(
+    trial: Trial, shift: float, more: ShapeModel | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    labels, largest = trial.logits.max(1).indices, largest_pieces(trial, 0)
     yield "The network", labels.numpy()
     yield LARGEST, largest
     yield "Largest pieces, holes filled", np.array([_filled(c, trial.structures) for c in largest])
-    yield "Tuned threshold, largest pieces", _largest(trial, shift)
+    yield "Tuned threshold, largest pieces", largest_pieces(trial, shift)
     yield "`refine` on labels", trial.model.refine(labels).numpy()
     yield "`refine`", trial.model.refine(trial.logits).max(1).indices.numpy()
+    if more:
+        name = f"`refine`, a model of {len(more.summary.names)} masks"
+        yield name, more.refine(trial.logits).max(1).indices.numpy()
+
+
+def _model_of_more_masks(task: Task) -> ShapeModel:
+    """Of the patients that lend their masks."""
+    cases = [Case("", labels[0], task.spacing) for labels in task.parts.masks.labels]
+    structures = range(1, task.dataset.classes)
+    return fitted(f"lent-{task.dataset.scans.__name__}", cases, structures=structures)
 
 
 def _tune(trial: Trial) -> float:
     """The shift with the best mean Dice after keeping the largest pieces, from coarse to fine."""
 
     def dice(shift: float) -> float:
-        pairs = list(zip(_largest(trial, shift), trial.truth, strict=True))
+        pairs = list(zip(largest_pieces(trial, shift), trial.truth, strict=True))
         return np.mean([metrics.dice(a == k, b == k) for a, b in pairs for k in trial.structures])
 
     coarse = max(SHIFTS, key=dice)
     return max((coarse - 0.5, coarse, coarse + 0.5), key=dice)
 
 
-def _largest(trial: Trial, shift: float) -> np.ndarray:
+def largest_pieces(trial: Trial, shift: float) -> np.ndarray:
     cases = torch.cat([trial.logits[:, :1] + shift, trial.logits[:, 1:]], 1).max(1).indices.numpy()
     return np.array(
         [sum(k * metrics.largest_component(case == k) for k in trial.structures) for case in cases]

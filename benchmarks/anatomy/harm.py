@@ -119,15 +119,23 @@ def survival(
     return (200 * confusion.diagonal()[1:] / sizes)[sizes > 0].min().item()
 
 
-def _tips(data: Path) -> str:
+def cut_scans(data: Path) -> list[tuple[ShapeModel, Case]]:
     """Cut each kidney scan at a random place along each axis, and keep one side."""
     model = fitted("kidney", load(readers.healthy_kidneys, data))
-    rng, dice = np.random.default_rng(1), []
+    rng, crops = np.random.default_rng(1), []
     for case in map(_thinned, load(readers.kidney_scans, data)):
         for axis, span in enumerate(bounding_box(case.labels.numpy() == 1)):
             cut = int(span.start + rng.uniform(0.15, 0.85) * (span.stop - span.start))
-            part = case._replace(labels=case.labels.tensor_split([cut], axis)[rng.integers(2)])
-            dice.append(survival([model], part, Forms(part, 3, 6, 0).even(), {"labels": 1}))
+            part = case.labels.tensor_split([cut], axis)[rng.integers(2)]
+            crops.append((model, case._replace(labels=part)))
+    return crops
+
+
+def _tips(data: Path) -> str:
+    dice = [
+        survival([model], case, Forms(case, 3, 6, 0).even(), {"labels": 1})
+        for model, case in cut_scans(data)
+    ]
     return f"Kidney scans cut through their kidneys, {len(dice)} crops: {_cell(np.array(dice))}."
 
 

@@ -4,7 +4,6 @@
 is a robust fit instead.
 """
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch import Tensor
 from shapeloss._utils.module import Module
 from shapeloss._utils.tensors import autocast_off
 from shapeloss.geometry.moments import Moments, measure_moments, quick_axes
-from shapeloss.geometry.pose import Pose, concatenate_poses
+from shapeloss.geometry.pose import Pose
 from shapeloss.geometry.sampling import centred_positions, resample
 from shapeloss.matching.settings import Matching
 from shapeloss.matching.solver import Likelihood, Solver
@@ -114,19 +113,16 @@ class Matcher(Module):
             visible: `(B, 1, *S)`: 1 where the probabilities count, and 0 where anything may be.
             log_scale: The size to expect.
         """
-        space, batch = self.space, len(probability)
-        poses = self._first_guesses(probability, spacing, seed)
+        space, pose = self.space, self._first_guess(probability, spacing, seed)
         visible = torch.ones_like(probability[:, :1]) if visible is None else visible
         # Beyond the border nothing is in view.
         image = F.pad(torch.cat([probability, visible], 1), [1, 1] * space.frame.dims)
-        if len(poses) > 1:
-            image, spacing = (torch.cat([part] * len(poses)) for part in (image, spacing))
 
         def align(shape: Shape) -> tuple[Tensor, Tensor]:
             view = resample(image, spacing, shape.pose, space.grid).flatten(2)
             return view[:, :-1].flatten(1), view[:, -1:].expand_as(view[:, :-1]).flatten(1)
 
-        shape = Shape(concatenate_poses(poses), image.new_zeros(len(image), space.num_modes))
+        shape = Shape(pose, image.new_zeros(len(image), space.num_modes))
         shape = self.solver(
             lambda shape: self._likelihood(*align(shape)),
             shape,
@@ -136,12 +132,7 @@ class Matcher(Module):
         inside, (seen, in_view) = self._inside(space.distances(shape)), align(shape)
         expected = inside * in_view
         volumes = torch.stack([inside, expected, seen, torch.minimum(expected, seen)])
-        volumes = volumes.unflatten(2, (space.channels, -1)).sum(3)
-        if len(poses) == 1:
-            return shape, Overlap(*volumes.unbind())
-        best = Overlap(*volumes.unbind()).dice().view(-1, batch).argmax(0)
-        rows = best * batch + torch.arange(batch, device=best.device)
-        return shape.select(rows), Overlap(*volumes[:, rows].unbind())
+        return shape, Overlap(*volumes.unflatten(2, (space.channels, -1)).sum(3).unbind())
 
     def _likelihood(self, seen: Tensor, in_view: Tensor) -> Likelihood:
         band, step = BAND * self.space.frame.truncation, self.space.step
@@ -159,9 +150,7 @@ class Matcher(Module):
         """The share of each cell that lies inside."""
         return (0.5 - sdm / self.space.step).clamp(0, 1)
 
-    def _first_guesses(
-        self, probability: Tensor, spacing: Tensor, seed: Tensor | None
-    ) -> list[Pose]:
+    def _first_guess(self, probability: Tensor, spacing: Tensor, seed: Tensor | None) -> Pose:
         """The mean shape at the centroid, axes and size of the organ, in its best rotation."""
         frame, union = self.space.frame, probability.amax(1, keepdim=True)
         if seed is None:
@@ -170,16 +159,11 @@ class Matcher(Module):
             moments = _moments_near(seed, union, spacing, self._window)
         scale = (_extent(moments) / self._extent).clamp(*self.space.scales)
         if not self.posed:
-            return [Pose(torch.ones_like(spacing).diag_embed(), moments.centroid, scale)]
+            return Pose(torch.ones_like(spacing).diag_embed(), moments.centroid, scale)
         upright = Pose(quick_axes(moments.covariance), moments.centroid, scale)
         view = resample(probability, spacing, upright, frame.coarse_grid).flatten(1)
         rotation = upright.rotation @ self._rotations[closest_template(view, self._templates)]
-        if not self.settings.flips:
-            return [Pose(rotation, moments.centroid, scale)]
-        return [
-            Pose(torch.stack(list(map(torch.mul, rotation.unbind(2), signs)), 2), *upright[1:])
-            for signs in itertools.product(*[[1, -1]] * frame.dims)
-        ]
+        return Pose(rotation, moments.centroid, scale)
 
 
 def prior_precision(space: ShapeSpace) -> Tensor:

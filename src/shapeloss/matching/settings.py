@@ -10,14 +10,12 @@ class Matching:
     Attributes:
         noise: The error of a predicted surface. More holds the match nearer the mean.
         alignments: The solver's.
-        flips: Whether to fit every flip of the first guess, and keep the best fit.
         agreement: A match has failed under this share of the Dice at which the model rebuilds its
             own masks.
     """
 
     noise: float = 0.012
     alignments: int = 4
-    flips: bool = False
     agreement: float = 0.75
 
 

@@ -21,10 +21,6 @@ class Shape(NamedTuple):
     pose: Pose
     coefficients: Tensor
 
-    def select(self, rows: Tensor) -> "Shape":
-        """Some of the shapes."""
-        return Shape(self.pose.select(rows), self.coefficients[rows])
-
 
 class ShapeSpace(Module):
     """The aligned maps `φ = φ̄ + Q z` of one model, on its own grid or the `coarse` one.

@@ -3,7 +3,7 @@
 With a voxel's margin `m`, the usual margin `u`, and its depth `d_k` in the match's class `k`, from
 -1 to 1 truncations, the logit of each class changes by
 
-    strength · gain · max(sure · u - m, 0) · d_k
+    strength · gain · max(u - m, 0) · d_k
 
 So the match moves little near its surface, where it is unsure itself, and nothing that is sure.
 """
@@ -43,7 +43,7 @@ def move_outline(crop: Crop, matcher: Matcher, strength: float) -> Tensor | None
         for rows in crop.classes.kinds:  # the odds within a structure stay
             offsets[rows] -= crop.logits[rows].amax(0)
     else:
-        shortfall = (settings.sure * crop.usual - crop.margins).clip(min=0)
+        shortfall = (crop.usual - crop.margins).clip(min=0)
         shortfall *= doubted or _find_leaks(crop, depths, surface)
         offsets = depths * torch.from_numpy(shortfall * (strength * settings.gain))
     # The winner keeps its logit, so that no class outside the model overtakes it.

@@ -115,7 +115,7 @@ class _Refiner:
         owners = pieces.index[inside] - 1
         margins = self.classes.margins(prediction.logits(voxels, self.classes.labels))
         usual = usual_margin(margins)
-        sure = np.bincount(owners, margins >= self.settings.weak * usual) > pieces.sizes / 2
+        sure = np.bincount(owners, margins >= self.settings.weak * usual) > pieces.sizes / 4
         foreign = (labels[region] != 0) & ~inside
         kept = may_continue(pieces, foreign, sure, region, labels.shape, self.settings)[strays]
         notes = []

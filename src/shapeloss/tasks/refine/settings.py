@@ -14,8 +14,7 @@ class Refining:
         growth: Its surface moves out by this many radii, since an average of distance maps is
             thinner than its organs.
         weak: Under this share of its label's usual margin, a voxel is weak.
-        sure: From this share on, the match never moves it.
-        gain: How much the match counts against a margin that falls short of that.
+        gain: How much the match counts against a margin that falls short of the usual one.
         least_doubt: The outline moves if this share of the low margins lies on a long slope to 0.
             In 3D, where more voxels lie just beside the surface, it takes twice the share.
         fall: There, a neighbour's margin is under this share of the voxel's,
@@ -33,11 +32,10 @@ class Refining:
         spares_border: Whether a sure piece stays if it meets the image's border.
     """
 
-    matching: Matching = Matching(noise=0.009, alignments=8, flips=True, agreement=0.8)
+    matching: Matching = Matching(noise=0.009, alignments=8, agreement=0.8)
     growth: float = 0.03
     weak: float = 0.5
-    sure: float = 0.8
-    gain: float = 2.5
+    gain: float = 1.5
     least_doubt: float = 0.025
     fall: float = 0.3
     rise: float = 0.4

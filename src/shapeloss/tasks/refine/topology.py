@@ -1,5 +1,6 @@
 """Giving one organ the numbers of pieces and holes that the model's masks had."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -93,10 +94,13 @@ class Repair:
         way = np.add(
             *[scipy.ndimage.distance_transform_edt(~m, 1 / steps) for m in (body[box], part)]
         )
-        between = (way <= min(way.min() + 1 / steps.max() / 2, 1.001)) & ~body[box] & ~part
+        # The limit allows for one voxel sideways too.
+        if way.min() > math.hypot(1, *1 / np.sort(steps)[:-1]) + 1e-6:
+            return None
+        between = (way <= way.min() + 1 / steps.max() / 2) & ~body[box] & ~part
         between &= (self.labels[box] == 0) & ~self.crop.locked[box]
         joined = find_pieces(body[box] | part | between)
-        if not (joined.count(part).astype(bool) & joined.count(body[box]).astype(bool)).any():
+        if not (joined.count(part) * joined.count(body[box])).any():  # another label is in the way
             return None
         bridge = np.zeros_like(body)
         bridge[box] = between
@@ -169,8 +173,8 @@ class Repair:
             self._left.append(Remark(text, f"kept_{noun.split()[-1]}"))
 
     def _are_sure(self, pieces: Pieces) -> np.ndarray:
-        """Marks the pieces in most of which the network is sure of the present label."""
-        return pieces.count(~self.crop.weak & (self.labels == self.crop.labels)) > pieces.sizes / 2
+        """Marks the pieces whose usual margin for the present label is not weak."""
+        return pieces.count(~self.crop.weak & (self.labels == self.crop.labels)) > pieces.sizes / 4
 
     def _paint(self, voxels: np.ndarray, source: np.ndarray) -> None:
         """Give `voxels` the label of the nearest in `source`, which makes no new piece."""
