@@ -259,3 +259,47 @@ def test_one_hot_padding_of_zeros_teaches_nothing(model_2d, channels, device):
     torch.testing.assert_close(
         criterion(logits, target), criterion(logits[..., 4:], target[..., 4:])
     )
+
+
+def test_a_ring_of_any_thickness_gets_its_mask():
+    def rings(seeds):
+        maps = []
+        for rng in map(np.random.default_rng, seeds):
+            offsets = np.moveaxis(np.indices((72, 72)), 0, -1) - rng.uniform(32, 40, 2)
+            radii = np.linalg.norm(offsets * rng.uniform(0.93, 1.07, 2), axis=-1)
+            maps.append(abs(radii - rng.uniform(12, 24)) < rng.uniform(2, 4))
+        return torch.as_tensor(np.stack(maps)).long()
+
+    model = sl.fit_shape_model(rings(range(40)), pose="moments", cells=4000, progress=False)
+    truth, criterion = rings(range(100, 140)), sl.PartialLabelLoss(model)
+    criterion(8 * one_hot(truth, 2), clicked(truth))
+    assert criterion.coverage()["whole"] > 0.9
+
+
+def test_coverage_says_why_samples_got_no_mask():
+    truth = acorns(range(100, 104))
+    truth[1] = F.pad(truth[1], [0, 0, -22, 22])
+    labels, logits = clicked(truth), 8 * one_hot(truth)
+    labels[2], logits[3, 1:] = -100, -8
+    criterion = sl.PartialLabelLoss(acorn_model())
+    criterion(logits, labels)
+    assert criterion.coverage(reset=True) == dict.fromkeys(
+        ["whole", "cut", "absent", "misfit"], 0.25
+    )
+    assert not any(criterion.coverage().values())
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(22, None)], ids=["whole", "patches"])
+def test_patches_smaller_than_the_organ_bring_one_warning(rows, recwarn):
+    truth, criterion = acorns([100])[:, rows], sl.PartialLabelLoss(acorn_model(), ramp_steps=0)
+    for _ in range(110):
+        criterion(8 * one_hot(truth), clicked(truth))
+    advice = [warning for warning in recwarn if "ShapeModel.complete" in str(warning.message)]
+    assert len(advice) == (rows.start is not None)
+
+
+@pytest.mark.parametrize("loss", [sl.PartialLabelLoss, sl.ShapePriorLoss])
+def test_a_spacing_in_centimetres_is_refused(model, dims, loss):
+    masks = kidney_masks(dims, [100]).long()
+    with pytest.raises(ValueError, match="units"):
+        loss(model, spacing=np.divide(SPACING[dims], 10))(8.0 * masks - 4, clicked(masks))

@@ -104,6 +104,7 @@ def test_the_scale_of_the_logits_does_not_matter(heart_model, device, scale):
 def test_noisy_structures_come_back_whole_and_closer(heart_model, device):
     truth = hearts(2, range(100, 106), device)
     noise = F.interpolate(torch.randn(6, 4, 16, 14), SHAPE[2], mode="bicubic").to(device)
+    noise = F.pad(noise[..., 2:-2, 2:-2], [2] * 4)  # a sure piece at the border would stay
     logits = one_hot(truth, 2) + 1.3 * noise
     before, after = logits.argmax(1, True), heart_model.refine(logits).argmax(1, True)
     assert (after != truth).sum() < 0.4 * (before != truth).sum()

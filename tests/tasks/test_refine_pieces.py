@@ -1,0 +1,44 @@
+"""True organs that lie in pieces lose none of them."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from phantoms import SHAPE, SPACING, kidney_masks
+from scipy import ndimage
+
+import shapeloss as sl
+
+
+@pytest.mark.parametrize("kept", [(8, 20), (4, 6), (25, 3)])
+def test_a_kidney_that_a_large_tumour_parts_is_unchanged(model_2d, device, kept):
+    labels = kidney_masks(2, [100], device, max_angle=0, max_shift=0).long()
+    rows = labels[0, 0].any(1).nonzero()[:, 0]
+    labels[..., rows[0] + kept[0] : rows[-1] + 1 - kept[1], 10:46] = 2
+    assert ndimage.label(labels[0, 0].cpu() == 1)[1] == 2
+    assert torch.equal(model_2d.refine(labels, labels=1), labels)
+
+
+@pytest.mark.parametrize("length", [1, 3, 8])
+def test_the_end_of_a_branch_beyond_a_gap_is_joined(model, dims, device, length):
+    truth = torch.nn.functional.pad(kidney_masks(dims, [100], device, max_shift=0), [0, 14])
+    middle = [slice(n // 2 - 1, n // 2 + 1) for n in SHAPE[dims][:-1]]
+    end = SHAPE[dims][-1] + 4
+    truth[(0, 0, *middle, slice(SHAPE[dims][-1] // 2, end + length + 1))] = True
+    gapped = truth.clone()
+    gapped[..., end] = False
+    refined, (report,) = model.refine(gapped, report=True)
+    assert torch.equal(refined, truth)
+    assert [note.code for note in report.notes] == ["closed_gap"]
+
+
+def test_a_model_that_fits_its_own_masks_badly_changes_nothing_and_says_so(device):
+    noise = np.random.default_rng(0).normal(size=(9, 60, 60))
+    masks = np.pad(ndimage.gaussian_filter(noise, (0, 3, 3)) > 0.05, [(0, 0), (4, 4), (4, 4)])
+    options = {"spacing": SPACING[2], "pose": "moments", "cells": 1000, "progress": False}
+    model = sl.fit_shape_model(masks[:8], instances=1, **options)
+    labels = torch.as_tensor(masks[8], device=device)
+    refined, (report,) = model.refine(labels, report=True)
+    assert torch.equal(refined, labels)
+    assert [note.code for note in pickle.loads(pickle.dumps(report)).notes] == ["poor_model"]
