@@ -37,7 +37,7 @@ def _small_tasks(monkeypatch):
     organs = Dataset(phantoms, (4, 2, 12), 8.0, steps=3)
     retinas = Dataset(eyes, (34, 34, 17), 1.0, steps=3)
     small = {
-        "organs": tasks.Setup(organs, labelled=4, second_test=True),
+        "hippocampus-8": tasks.Setup(organs, labelled=4, second_test=True),
         "echo-400": tasks.Setup(organs),
         "echo-10-residual": tasks.Setup(organs, labelled=4, network="residual"),
         "oct-lesions": tasks.Setup(retinas, lesions=True),
@@ -48,7 +48,7 @@ def _small_tasks(monkeypatch):
 
 @pytest.fixture
 def task(tmp_path, device):
-    return tasks.Task("organs", tmp_path, tmp_path, str(device))
+    return tasks.Task("hippocampus-8", tmp_path, tmp_path, str(device))
 
 
 def test_no_patient_is_in_two_parts():
@@ -121,7 +121,7 @@ def test_the_test_patients_reuse_the_weights(task, tmp_path, monkeypatch):
 
 
 def test_a_run_is_left_to_the_process_that_has_it(task, tmp_path):
-    with lock(task.cache / "accuracy" / "locks" / "test_organs_dice-ce_0"):
+    with lock(task.cache / "accuracy" / "locks" / "test_hippocampus-8_dice-ce_0"):
         assert run(task, "dice-ce", 0, "test", tmp_path) is None
     assert [run(task, "dice-ce", 0, "test", tmp_path)] == read_records(task.name, "test", tmp_path)
 
@@ -165,7 +165,7 @@ def test_a_table_pairs_the_seeds():
 @pytest.mark.parametrize(
     ("name", "chosen"),
     [
-        ("organs", ["dice-ce", "more-ce", "boundary,weight=0.5", "hausdorff,weight=0.1"]),
+        ("hippocampus-8", ["dice-ce", "more-ce", "boundary,weight=0.5", "hausdorff,weight=0.1"]),
         ("echo-400", ["dice-ce", "shape", "two-heads,band=1", "paper"]),
         ("oct-lesions", ["ce", "mse", "amplified-ce", "amplified-mse"]),
     ],

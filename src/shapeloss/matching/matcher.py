@@ -80,7 +80,7 @@ class Matcher(Module):
         length = max(model.frame.shape) * model.frame.step / 2
         self._window = length * (_NARROW_WINDOW if several else _WINDOW)
         with torch.inference_mode(False), autocast_off(torch.device("cpu")):
-            self.space = space = ShapeSpace.of(model, coarse=True)
+            self.space = space = ShapeSpace.of(model, coarse=settings.coarse)
             metric, self._share = space.surface_metric()
             damping = _DAMPING * (torch.arange(len(metric)) < space.pose_size)
             precision = settings.noise**2 * prior_precision(space) + damping.diag()

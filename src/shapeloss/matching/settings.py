@@ -12,11 +12,13 @@ class Matching:
         alignments: The solver's.
         agreement: A match has failed under this share of the Dice at which the model rebuilds its
             own masks.
+        coarse: Whether to work on every second cell of the model's grid.
     """
 
     noise: float = 0.012
     alignments: int = 4
     agreement: float = 0.75
+    coarse: bool = True
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,6 @@ class Teaching:
 
     Attributes:
         matching: For the first step.
-        sharpness: Multiplies the log-odds. The match should see the outline, and not how sure the
-            network is.
         least_visible: A match counts if this share of it is in view,
         least_predicted: and if each structure is labelled, or predicted on this share of its match.
         memory: The running means remember about this many samples: few enough to follow a
@@ -53,7 +53,6 @@ class Teaching:
     """
 
     matching: Matching = Matching()
-    sharpness: float = 3.0
     least_visible: float = 0.9
     least_predicted: float = 0.25
     memory: int = 100

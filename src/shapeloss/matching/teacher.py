@@ -77,7 +77,8 @@ class Teacher(Module):
         settings, population, frame = self.settings, self.population, self.frame
         odds, truth, spacing = [x.detach().to(self.crowding) for x in (odds, truth, spacing)]
         odds = odds.nan_to_num().clamp_(-settings.surest, settings.surest)
-        evidence = (settings.sharpness * odds).sigmoid_().mul_(~known).add_(truth)
+        # The match should see the outline, and not how sure the network is.
+        evidence = truth + ((odds > 0) & ~known)
         masks, valid = torch.zeros_like(odds), torch.zeros_like(known)
         marks, untried, statuses = truth, truth, []
         for _ in range(self.instances):

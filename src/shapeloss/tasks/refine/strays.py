@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shapeloss.geometry.components import NEGLIGIBLE_SHARE, Box, Pieces, dilate
+from shapeloss.geometry.components import Box, Pieces, dilate
 from shapeloss.tasks.refine.settings import Refining
 
 
@@ -26,8 +26,9 @@ def may_continue(
     """
     touching = pieces.count(dilate(foreign)) > 0 if foreign.any() else np.zeros_like(sure)
     start, stop = (pieces.corners + [part.start for part in box]).swapaxes(0, 1)
-    # Labels often miss the last slice, so an organ's two ends may both stop one voxel short.
-    gaps = np.minimum(start, shape - stop).min(1)
-    at_border = gaps <= (gaps[pieces.sizes.argmax()] <= 1)
-    at_border &= sure & (pieces.sizes >= NEGLIGIBLE_SHARE * pieces.sizes.max())
+    gaps, main = np.concatenate([start, shape - stop], 1), pieces.sizes.argmax()
+    # The tip of another organ enters by one side. The two ends of an arch may both stop one voxel
+    # short of the border, since labels often miss the last slice.
+    at_border = ((gaps == 0).sum(1) == 1) | ((gaps.min(1) <= 1) & (gaps[main].min() <= 1))
+    at_border &= sure & (pieces.sizes > settings.speck * pieces.sizes[main])
     return (touching & settings.spares_neighbours) | (at_border & settings.spares_border)
