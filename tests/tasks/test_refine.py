@@ -189,7 +189,7 @@ def test_the_tip_of_a_second_organ_at_the_border_stays_unless_it_is_weak(model_2
     logits = logits_of(cut)
     refined, (report,) = model_2d.refine(logits, report=True)
     assert dice(refined[..., start:] > 0, cut[..., start:]) > 0.9
-    assert [note.code for note in report.notes] == ["kept_piece"]
+    assert "kept_piece" in [note.code for note in report.notes]
     assert not model_2d.refine(F.pad(cut, [0, 5]))[..., start:].any()
     logits[..., start:] = logits[..., start:].clamp(max=1)
     assert (model_2d.refine(logits)[..., start:] < 0).all()

@@ -28,11 +28,9 @@ from shapeloss.tasks.refine.crop import Crop
 def move_outline(crop: Crop, matcher: Matcher, strength: float) -> Tensor | None:
     """What to add to the crop's logits, `(K, *box)`, if anything."""
     settings, replacing = crop.settings, strength == math.inf
-    if not (replacing or crop.weak.any()):
-        return None
-    surface = _find_surface(crop)
-    doubted = replacing or _is_doubted(crop, surface)
-    if not (doubted or (crop.weak & ~surface).any()):
+    doubted = replacing or (crop.weak.any() and _is_doubted(crop))
+    cores = ~dilate(~crop.weak)  # of weak patches that are more than a thin band
+    if not (doubted or cores.any()):
         return None
     depths, dice = _match(crop, matcher, 0.0 if replacing else settings.growth)
     if dice < matcher.least_dice and not replacing:
@@ -44,7 +42,7 @@ def move_outline(crop: Crop, matcher: Matcher, strength: float) -> Tensor | None
             offsets[rows] -= crop.logits[rows].amax(0)
     else:
         shortfall = (crop.usual - crop.margins).clip(min=0)
-        shortfall *= doubted or _find_leaks(crop, depths, surface)
+        shortfall *= doubted or _find_leaks(crop, depths, cores)
         offsets = depths * torch.from_numpy(shortfall * (strength * settings.gain))
     # The winner keeps its logit, so that no class outside the model overtakes it.
     offsets += crop.logits.amax(0) - (crop.logits + offsets).amax(0)
@@ -52,19 +50,14 @@ def move_outline(crop: Crop, matcher: Matcher, strength: float) -> Tensor | None
     return offsets.masked_fill_(torch.from_numpy(idle), 0)
 
 
-def _find_surface(crop: Crop) -> np.ndarray:
-    """The voxels on either side of any structure's surface."""
-    sides = [dilate(mask) & dilate(~mask) for mask in crop.masks()]
-    return np.any(sides, 0) & ~crop.locked
-
-
-def _is_doubted(crop: Crop, surface: np.ndarray) -> bool:
+def _is_doubted(crop: Crop) -> bool:
     """Whether the network hesitates over more than the voxels beside the outline.
 
     Its margins then creep towards 0 over several voxels. Margins are also low where sharp
     predictions were averaged, resampled or scaled down in part, but there they fall in steps.
     """
     settings, margins = crop.settings, crop.margins
+    surface = np.any([dilate(mask) & dilate(~mask) for mask in crop.masks()], 0) & ~crop.locked
     if not surface.any():
         return False
     # A smooth field crosses 0 anywhere between two voxels, so their margins are spread evenly, and
@@ -78,15 +71,15 @@ def _is_doubted(crop: Crop, surface: np.ndarray) -> bool:
     return bool(sloping.sum() > settings.least_doubt * (margins.ndim - 1) * low.sum())
 
 
-def _find_leaks(crop: Crop, depths: Tensor, surface: np.ndarray) -> np.ndarray:
+def _find_leaks(crop: Crop, depths: Tensor, cores: np.ndarray) -> np.ndarray:
     """Weak patches that stand out from all around them, and lie mostly far from the match's label.
 
     A band along the outline is no such patch, and neither is a tile whose logits are all smaller.
     """
     depth = np.select([crop.labels == label for label in crop.classes.labels], depths.numpy())
-    patches, leaks = find_pieces(crop.weak), np.zeros_like(surface)
+    patches, leaks = find_pieces(crop.weak), np.zeros_like(cores)
     far = depth < -crop.settings.leak
-    refuted = (patches.count(far) > patches.sizes / 2) & (patches.count(far & ~surface) > 0)
+    refuted = (patches.count(far) > patches.sizes / 2) & (patches.count(far & cores) > 0)
     for patch in np.flatnonzero(refuted).tolist():
         inside = patches.mask([patch])
         around = crop.margins[dilate(inside) & ~inside]
