@@ -17,24 +17,20 @@ watch: [README.md, CHANGELOG.md, examples, src]
 
 nav:
   - Overview: index.md
-  - Tasks:
-      - dense-labels.md
-      - partial-labels.md
-      - correcting.md
-      - checking.md
-      - composing.md
-      - unlabelled.md
-  - How it works:
-      - shape-models.md
-      - shape-feature-loss.md
+  - The papers:
       - amplified-target-loss.md
-      - conventions.md
-  - Tools:
+      - shape-feature-loss.md
+      - shape-models.md
+      - composing.md
+  - Training:
       - frameworks.md
       - nnunet.md
+      - partial-labels.md
+      - conventions.md
+  - Tools:
+      - correcting.md
       - command-line.md
       - files.md
-      - pictures.md
   - Notebooks:
       - examples/01_amplified_oct.md
       - examples/02_shape_model.md
@@ -43,8 +39,6 @@ nav:
       - examples/05_partial_labels.md
   - Measurements:
       - results.md
-      - partial-results.md
-      - anatomy-results.md
       - speed.md
   - API reference:
       - api/amplified-losses.md

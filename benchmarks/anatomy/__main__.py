@@ -1,4 +1,4 @@
-"""Print the tables of docs/anatomy-results.md. Data, models and networks are cached."""
+"""Print the tables on correcting and checking. Data, models and networks are cached."""
 
 import argparse
 from pathlib import Path
