@@ -1,5 +1,6 @@
 """The list of commands. Each but the demo has a module of its own."""
 
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,8 +18,8 @@ from shapeloss.cli.inspect import inspect
 from shapeloss.cli.refine import refine
 from shapeloss.cli.score import score
 from shapeloss.cli.text import printable
-from shapeloss.demo.experiment import STEPS, run_demo
-from shapeloss.demo.picture import render_picture
+from shapeloss.demo import clicks, clicks_picture, papers, papers_picture
+from shapeloss.demo.training import STEPS
 
 _INTERRUPTED = 130  # what typer makes of Ctrl+C
 
@@ -47,10 +48,19 @@ def demo(
         "shapeloss-demo.png"
     ),
     steps: Annotated[int, Option(min=1, metavar="N", help="Training steps per network.")] = STEPS,
+    on_clicks: Annotated[
+        bool, Option("--clicks", help="Train on clicks instead, with and without a shape model.")
+    ] = False,
 ) -> None:
-    """Train a small U-Net on simulated clicks, with and without a shape model."""
+    """Train a small U-Net on simulated scans, with each paper's loss and without."""
     options.check_output(output, ".png")
-    write_atomically(output, render_picture(run_demo(steps)))
+    if on_clicks:
+        figure = clicks_picture.draw(clicks.run_demo(steps))
+    else:
+        figure = papers_picture.draw(papers.run_demo(steps))
+    png = io.BytesIO()
+    figure.savefig(png, format="png", bbox_inches="tight", pad_inches=0.15)
+    write_atomically(output, png.getvalue())
     print(f"\nSaved the picture as {printable(str(output))}")
 
 

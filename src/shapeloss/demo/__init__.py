@@ -1,1 +1,1 @@
-"""The demo, and the small network that it shares with the examples."""
+"""Two demos, and the small network that they share with the examples."""

@@ -2,19 +2,24 @@
 
 import argparse
 
-from shapeloss.demo.experiment import STEPS, run_demo
+from shapeloss.demo import clicks, papers
+from shapeloss.demo.training import STEPS
 
 parser = argparse.ArgumentParser(
     prog="python -m shapeloss.demo",
-    description="Train a small U-Net on simulated clicks, with and without a shape model.",
+    description="Train a small U-Net on simulated scans, with each paper's loss and without.",
 )
 parser.add_argument(
     "--steps", type=int, default=STEPS, metavar="N", help=f"training steps per network ({STEPS})"
 )
+parser.add_argument(
+    "--clicks", action="store_true", help="train on clicks instead, with and without a shape model"
+)
 
 if __name__ == "__main__":
-    steps = parser.parse_args().steps
-    if steps < 1:
-        parser.error(f"--steps must be at least 1, but is {steps}")
-    run_demo(steps)
-    print('\nFor a picture too: pip install ".[cli]" in the checkout, then run shapeloss demo')
+    options = parser.parse_args()
+    if options.steps < 1:
+        parser.error(f"--steps must be at least 1, but is {options.steps}")
+    (clicks if options.clicks else papers).run_demo(options.steps)
+    command = "shapeloss demo --clicks" if options.clicks else "shapeloss demo"
+    print(f'\nFor a picture too: pip install ".[cli]" in the checkout, then run {command}')

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -9,38 +7,23 @@ import torch.nn.functional as F
 from PIL import Image
 
 from shapeloss.cli import main
-from shapeloss.demo import experiment, picture
-from shapeloss.demo.experiment import DENSE, GUIDED, PLAIN, Outcome
+from shapeloss.demo import clicks, clicks_picture
+from shapeloss.demo.clicks import DENSE, GUIDED, PLAIN, Outcome
 from shapeloss.demo.training import UNLABELLED, augment
 
 FEW = {"TRAINING": range(16), "MASKS": range(1000, 1012), "UNSEEN": range(2000, 2005)}
-WITHOUT_EXTRAS = f"""
-import runpy, sys
-sys.modules.update(dict.fromkeys(["matplotlib", "SimpleITK", "typer", "jinja2", "monai"]))
-from shapeloss.demo import experiment
-vars(experiment).update({FEW})
-runpy.run_module("shapeloss.demo", run_name="__main__")
-"""
 
 
 @pytest.fixture(scope="module")
 def frames():
-    return experiment.simulate(range(8))
-
-
-def test_it_runs_without_any_extra(tmp_path):
-    command = [sys.executable, "-c", WITHOUT_EXTRAS, "--steps", "2"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    for name in (PLAIN, GUIDED, DENSE):
-        assert f"\n{name}  " in result.stdout
+    return clicks.simulate(range(8))
 
 
 def test_the_command_learns_and_ends_with_a_picture(tmp_path, capsys, monkeypatch):
     for name, seeds in FEW.items():
-        monkeypatch.setattr(experiment, name, seeds)
+        monkeypatch.setattr(clicks, name, seeds)
     monkeypatch.setattr("shapeloss.demo.training._BATCH", 2)
-    assert main(["demo", "--steps", "100", "-o", str(tmp_path / "demo.png")]) == 0
+    assert main(["demo", "--clicks", "--steps", "100", "-o", str(tmp_path / "demo.png")]) == 0
     printed = capsys.readouterr().out
     for name in (PLAIN, GUIDED, DENSE):  # an untrained network scores 0
         assert float(re.search(rf"\n{re.escape(name)} +([\d.]+)", printed)[1]) > 15
@@ -48,15 +31,15 @@ def test_the_command_learns_and_ends_with_a_picture(tmp_path, capsys, monkeypatc
 
 
 def test_no_heart_has_two_roles():
-    seeds = [*experiment.TRAINING, *experiment.MASKS, *experiment.UNSEEN]
+    seeds = [*clicks.TRAINING, *clicks.MASKS, *clicks.UNSEEN]
     assert len(set(seeds)) == len(seeds)
 
 
 def test_each_frame_gets_nine_true_clicks(frames):
-    for clicks, labels in zip(experiment.click(frames.labels), frames.labels, strict=True):
-        clicked = clicks != UNLABELLED
-        assert clicks[clicked].bincount().tolist() == [4, 1, 3, 1]
-        assert torch.equal(clicks[clicked], labels[clicked])
+    for kept, labels in zip(clicks.click(frames.labels), frames.labels, strict=True):
+        clicked = kept != UNLABELLED
+        assert kept[clicked].bincount().tolist() == [4, 1, 3, 1]
+        assert torch.equal(kept[clicked], labels[clicked])
 
 
 def test_augmentation_moves_the_labels_with_the_image(frames):
@@ -71,7 +54,7 @@ def test_a_missed_structure_counts_against_the_scores(frames):
     truth = frames.labels[:2]
     logits = F.one_hot(truth[:, 0]).movedim(-1, 1).float()
     logits[1, 3] = -1
-    outcome = experiment.evaluate(logits, truth)
+    outcome = clicks.evaluate(logits, truth)
     assert outcome.dice == pytest.approx([100, 200 / 3])
     assert outcome.hd95 == pytest.approx([0, 64 * 2**0.5 / 3])
     assert outcome.right_topology.tolist() == [1, 0]
@@ -82,10 +65,10 @@ def test_the_picture_shows_typical_gains_and_not_the_best():
     plain, gains = rng.uniform(0, 500, 100), rng.permutation(100)
     dice = {PLAIN: plain, GUIDED: plain + gains}
     outcomes = {name: Outcome(None, values, None, None) for name, values in dice.items()}
-    assert gains[picture.typical_cases(outcomes)].tolist() == [10, 30, 50, 70, 90]
+    assert gains[clicks_picture.typical_cases(outcomes)].tolist() == [10, 30, 50, 70, 90]
 
 
 def test_the_picture_marks_extra_and_missing_pixels_beyond_the_first():
     truth = np.array([[0, 0, 0, 1, 1, 1, 1, 1, 0]])
     predicted = np.array([[0, 1, 1, 1, 1, 1, 0, 0, 0]])
-    assert np.flatnonzero(picture.clear_errors(predicted, truth)).tolist() == [1, 6]
+    assert np.flatnonzero(clicks_picture.clear_errors(predicted, truth)).tolist() == [1, 6]

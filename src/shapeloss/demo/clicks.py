@@ -1,4 +1,4 @@
-"""The demo: one small U-Net learns from clicks, without and with a shape model, and from masks."""
+"""`--clicks`: a U-Net learns from clicks, without and with a shape model, and from masks."""
 
 import math
 import sys
@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 import shapeloss as sl
-from shapeloss.demo.training import UNLABELLED, build_network, train
+from shapeloss.demo.training import STEPS, UNLABELLED, build_network, say, train
 from shapeloss.metrics import by_label
 from shapeloss.synthetic import echo_frame
 
-STEPS = 800
 STRUCTURES = {1: "ventricle", 2: "wall", 3: "atrium"}
 CLICKS = (4, 1, 3, 1)  # in the background, and in each structure
 # The seeds of the hearts. No heart has two roles.
@@ -50,13 +49,13 @@ class Demo(NamedTuple):
 
 def run_demo(steps: int = STEPS) -> Demo:
     """Fit, train, score and print. All networks get the same first weights and batches."""
-    _say(f"1/3  Fitting a shape model to the masks of {len(MASKS)} simulated hearts")
+    say(f"1/3  Fitting a shape model to the masks of {len(MASKS)} simulated hearts")
     masks = simulate(MASKS).labels
     shape_model = sl.fit_shape_model(
         masks, structures=list(STRUCTURES), pose="moments", progress=sys.stderr.isatty()
     )
 
-    _say(f"2/3  Training a U-Net three times, on simulated ultrasound of {len(TRAINING)} others")
+    say(f"2/3  Training a U-Net three times, on simulated ultrasound of {len(TRAINING)} others")
     training, unseen = simulate(TRAINING), simulate(UNSEEN)
     clicks = click(training.labels)
     methods = {
@@ -65,16 +64,18 @@ def run_demo(steps: int = STEPS) -> Demo:
         DENSE: (sl.DiceCrossEntropyLoss(), training.labels),
     }
     networks = {
-        name: train(build_network(masks), criterion, training.images, labels, steps, name)
+        name: train(
+            build_network(masks), criterion, training.images, labels, steps, name, augmented=True
+        )
         for name, (criterion, labels) in methods.items()
     }
 
-    _say(f"3/3  Scoring {len(UNSEEN)} unseen frames\n")
+    say(f"3/3  Scoring {len(UNSEEN)} unseen frames\n")
     with torch.no_grad():
         outcomes = {
             name: evaluate(net(unseen.images), unseen.labels) for name, net in networks.items()
         }
-    _say(score_table(outcomes))
+    say(score_table(outcomes))
     return Demo(training, clicks, shape_model, unseen, outcomes)
 
 
@@ -119,7 +120,3 @@ def score_table(outcomes: dict[str, Outcome]) -> str:
         lines.append(line)
     note = f"The images, and the {sum(CLICKS)} clicks in each, are simulated."
     return "\n".join([*lines, "", note, "One training each; +/- is the 95% interval over frames."])
-
-
-def _say(text: str) -> None:
-    print(text, flush=True)

@@ -1,6 +1,4 @@
-"""The demo's picture. Needs the extra `[plot]`."""
-
-import io
+"""The picture of the demo on clicks. Needs the extra `[plot]`."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,7 +7,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from torch import Tensor
 
-from shapeloss.demo.experiment import DENSE, GUIDED, PLAIN, STRUCTURES, Demo, Outcome
+from shapeloss.demo.clicks import DENSE, GUIDED, PLAIN, STRUCTURES, Demo, Outcome
 from shapeloss.plot.style import GREY, INK, as_picture, fill
 
 _PERCENTILES = (10, 30, 50, 70, 90)
@@ -17,9 +15,9 @@ _COLOURS = {0: GREY, 1: "#3f8fd2", 2: "#bfe0f5", 3: "#3cb99a"}  # cool, so that 
 _WRONG = "#f0382b"
 
 
-def render_picture(demo: Demo) -> bytes:
-    """A PNG with a row for each network: what it learned from, then what it predicts."""
-    figure = Figure((13, 6.1), layout="constrained")
+def draw(demo: Demo) -> Figure:
+    """A row for each network: what it learned from, then what it predicts."""
+    figure = Figure((13, 6.1), dpi=110, layout="constrained")
     grid = figure.add_gridspec(1, 2, width_ratios=[2.2, len(_PERCENTILES)], wspace=0.02)
     left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     left.suptitle("One U-Net, trained in three ways", color=INK, weight="bold")
@@ -29,9 +27,7 @@ def render_picture(demo: Demo) -> bytes:
     figure.legend(
         handles=_legend(), loc="outside lower center", ncols=5, frameon=False, labelcolor=INK
     )
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=110, bbox_inches="tight", pad_inches=0.15)
-    return file.getvalue()
+    return figure
 
 
 def typical_cases(outcomes: dict[str, Outcome]) -> np.ndarray:
