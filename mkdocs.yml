@@ -32,10 +32,10 @@ nav:
       - command-line.md
       - files.md
   - Notebooks:
-      - examples/01_amplified_oct.md
+      - examples/01_amplified_losses.md
       - examples/02_shape_model.md
-      - examples/03_shape_loss_3d.md
-      - examples/04_few_labels.md
+      - examples/03_shape_feature_loss_3d.md
+      - examples/04_composing.md
       - examples/05_partial_labels.md
   - Measurements:
       - results.md
