@@ -180,7 +180,7 @@ OCT_LESIONS = Dataset(
     1.0,
     "pixels",
     augmentation=Augmentation((1,), 5, 1.1, 0.03),
-    steps=800,
+    steps=10_000,
     batch_size=4,
 )
 CT_KIDNEYS = Dataset(ct_kidneys, (40, 20, 0), 2.0)

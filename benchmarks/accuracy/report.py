@@ -48,7 +48,9 @@ def _baseline(arm: str, arms: dict[str, Runs]) -> str:
     """The plain loss, or for a completion the first completion."""
     if completes(arm):
         return next(filter(completes, arms))
-    return BASELINES.get(arm, "partial-loss" if "partial-loss" in arms else "dice-ce")
+    return BASELINES.get(
+        arm.partition(",")[0], "partial-loss" if "partial-loss" in arms else "dice-ce"
+    )
 
 
 def _stack(runs: Runs, metric: str, seeds: Iterable[int]) -> np.ndarray:

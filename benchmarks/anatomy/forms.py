@@ -38,6 +38,12 @@ class Forms:
         shares = ndimage.gaussian_filter(self.masks.float(), [0, *1 / self.steps], truncate=3)
         return self.size * (2 * self._winning(torch.from_numpy(shares)) - 1) * self._field()
 
+    def noisy(self) -> Tensor:
+        """Logits that rise over some five voxels, with noise in each."""
+        sdm = signed_distance(self.masks[None], spacing=self.steps, truncate=12)[0]
+        noise = torch.from_numpy(self.rng.standard_normal(sdm.shape, np.float32))
+        return self.size * self._winning(0.06 * noise - torch.tanh(sdm / 3))
+
     def seam(self) -> Tensor:
         return self._half_weakened(self._even_or_smooth())
 
@@ -88,7 +94,7 @@ class Forms:
 
     def _winning(self, shares: Tensor) -> Tensor:
         """Where smoothing would wipe out a thin part, the true label still wins, but barely."""
-        rival = (shares * ~self.masks).amax(0)
+        rival = shares.masked_fill(self.masks, -torch.inf).amax(0)
         return torch.where(self.masks, shares.maximum(rival + 0.01), shares)
 
     def _field(self) -> Tensor:
@@ -105,6 +111,7 @@ FORMS: dict[str, Callable[[Forms], Tensor]] = {
     "Faint label": Forms.faint_label,
     "Smooth": Forms.smooth,
     "Blurred": Forms.blurred,
+    "Noisy": Forms.noisy,
     "Averaged": Forms.averaged,
     "Resampled": Forms.resampled,
     "Seam": Forms.seam,

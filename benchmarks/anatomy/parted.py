@@ -13,6 +13,7 @@ from benchmarks.anatomy.forms import Forms
 from benchmarks.tables import table
 from shapeloss import ShapeModel, metrics
 from shapeloss.geometry.components import bounding_box, grow_box
+from shapeloss.organs.measures import knows_outline
 
 ABDOMEN = {"Stomach": 7, "Aorta": 8, "Portal vein": 10, "Pancreas": 11, "Adrenal gland": 12}
 BRAIN = {"Ventricle": 4, "Caudate": 11, "Hippocampus": 17, "Amygdala": 18, "Accumbens": 26}
@@ -22,16 +23,17 @@ def run(data: Path, split: str) -> str:
     """Each organ is alone in its image, so that no other label shields a piece of it."""
     rows = []
     for name, trials in organs(data):
-        whole, blurred, ends = [], [], []
+        whole, noisy, ends = [], [], []
         for seed, (model, case) in enumerate(trials):
             mask, options = case.labels.bool(), {"spacing": case.spacing}
             whole.append(100 * metrics.dice(model.refine(mask, **options), mask))
-            logits = Forms(case, 2, 6, seed).blurred()
-            blurred.append(100 * metrics.dice(model.refine(logits, **options).argmax(0), mask))
+            logits = Forms(case, 2, 6, seed).noisy()
+            noisy.append(100 * metrics.dice(model.refine(logits, **options).argmax(0), mask))
             gapped, end = with_gap(mask)
             ends.append(is_lost(end, model.refine(gapped, **options)))
-        rows.append([name, len(ends), f"{min(whole):.1f}", f"{min(blurred):.1f}", sum(ends)])
-    header = ["Organ", "Cases", "Lowest Dice", "Of blurred logits", "Ends lost beyond a gap"]
+        poor = sum(not knows_outline(model) for model, _ in trials)
+        rows.append([name, len(ends), poor, f"{min(whole):.1f}", f"{min(noisy):.1f}", sum(ends)])
+    header = ["Organ", "Cases", "Poor model", "Lowest Dice", "Of noisy logits", "Ends lost"]
     lost = [_millilitres_lost(*pair) for pair in with_tumours(data)]
     most = f"Of {len(lost)} kidneys with a tumour, none loses more than {max(lost):.2f} ml."
     return f"{table(header, rows)}\n\n{most}"

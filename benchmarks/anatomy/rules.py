@@ -53,7 +53,8 @@ class Check(NamedTuple):
 
     def fails(self, settings: Refining) -> bool:
         refined = _refine(self.model, self.prediction, self.spacing, settings, self.labels)
-        return self.failed(refined.max(0).indices if refined.is_floating_point() else refined)
+        labels = refined.max(0).indices if refined.is_floating_point() else refined
+        return bool(self.failed(labels))
 
 
 def run(data: Path, split: str) -> str:
@@ -67,9 +68,17 @@ def run(data: Path, split: str) -> str:
         after = np.array([[_refined_dice(trial, settings) for trial in row] for row in trials])
         gains = (f"{gain:+.2f}" for gain in (after - largest).mean((1, 2)))
         failures = (sum(check.fails(settings) for check in own) for own in checks.values())
-        rows.append([name, *gains, f"{np.mean(after - before < -CLEAR):.1%}", *failures])
+        rows.append(
+            [
+                name,
+                *gains,
+                f"{np.mean(after - before < -CLEAR):.1%}",
+                f"{(after - before).min():.1f}",
+                *failures,
+            ]
+        )
     counted = (f"{name}, of {len(own)}" for name, own in checks.items())
-    return table(["Without", *NETWORKS, "Clearly worse", *counted], rows)
+    return table(["Without", *NETWORKS, "Clearly worse", "Worst", *counted], rows)
 
 
 def _refine(model, prediction, spacing, settings, labels=None) -> Tensor:
@@ -105,7 +114,7 @@ def _checks(data: Path) -> Iterator[tuple[str, Iterator[Check]]]:
         cases = [case for case in slices[::6] if (case.labels == 3).sum() > 300]
         yield name, (_holed(hearts, case, radius) for case in cases)
     organs = dict(parted.organs(data))
-    yield "Ends lost", (_gapped(*pair) for pair in organs["Pancreas"] + organs["Caudate"])
+    yield "Ends lost", (_gapped(*pair) for pair in organs["Aorta"] + organs["Caudate"])
     kidneys = parted.with_tumours(data) + cut_scans(data)
     yield "Kidneys harmed", (
         Check(model, case.labels, case.spacing, _harmed(case.labels), 1)

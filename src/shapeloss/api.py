@@ -76,7 +76,8 @@ class ShapeModel(FittedModel):
 
         Each organ is corrected on its own, in a crop, on the CPU. Voxels of classes that the model
         does not describe never change. A label map is equally sure of every voxel, so only its
-        stray pieces, holes and gaps are mended.
+        stray pieces, holes and gaps are mended. A model that rebuilds any structure of its own
+        masks at a Dice under 0.75 changes nothing, and the report says so.
 
         Args:
             prediction: Logits or probabilities, `(B, C, *S)` or `(C, *S)`; or a label map,

@@ -53,7 +53,8 @@ def test_the_error_map_is_the_blurred_rate_scaled_to_the_peak(device, soft, pool
     predictions = rng.random(targets.shape, "f") if soft else rng.integers(3, size=targets.shape)
     errors = np.abs(predictions - targets) if soft else predictions != targets
     rate = errors.mean(0).mean(pool_axes, keepdims=True)
-    rate = gaussian_filter(rate, (1.5, 3), mode="nearest")
+    blurred, seen = (gaussian_filter(x, (1.5, 3), mode="constant") for x in (rate, 1 + 0 * rate))
+    rate = blurred / seen
     weights = error_weight_map(
         torch.tensor(predictions, device=device),
         targets,
@@ -91,3 +92,13 @@ def test_without_mistakes_outside_ignored_pixels_the_error_map_is_flat(device):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_errors_in_the_outermost_column_count_once():
+    truth = torch.zeros(1, 8, 96, dtype=torch.long)
+    predicted = truth.clone()
+    predicted[..., 0] = predicted[..., 48] = 1
+    rates = error_weight_map(predicted, truth, peak=2, sigma=3, pool_axes=(0,))[0] - 1
+    # At the border, the same errors are a share of about half as many columns.
+    kernel = np.exp(-0.5 * (np.arange(-12, 13) / 3) ** 2)
+    assert rates[0] / rates[48] == pytest.approx(kernel.sum() / kernel[12:].sum(), rel=1e-3)

@@ -303,3 +303,12 @@ def test_a_spacing_in_centimetres_is_refused(model, dims, loss):
     masks = kidney_masks(dims, [100]).long()
     with pytest.raises(ValueError, match="units"):
         loss(model, spacing=np.divide(SPACING[dims], 10))(8.0 * masks - 4, clicked(masks))
+
+
+@pytest.mark.parametrize("loss", [sl.ShapeLoss, sl.PartialLabelLoss, sl.ShapePriorLoss])
+def test_a_loss_that_was_built_under_inference_mode_trains(loss):
+    model, labels = acorn_model(), acorns([100])
+    with torch.inference_mode():
+        criterion = loss(model)
+    logits = 4 * one_hot(labels.roll(2, 1))
+    torch.testing.assert_close(*(gradient(one, logits, labels) for one in (criterion, loss(model))))

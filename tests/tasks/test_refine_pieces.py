@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from phantoms import SHAPE, SPACING, kidney_masks
+from phantoms import SHAPE, SPACING, dice, kidney_masks
 from scipy import ndimage
 
 import shapeloss as sl
@@ -42,3 +42,30 @@ def test_a_model_that_fits_its_own_masks_badly_changes_nothing_and_says_so(devic
     refined, (report,) = model.refine(labels, report=True)
     assert torch.equal(refined, labels)
     assert [note.code for note in pickle.loads(pickle.dumps(report)).notes] == ["poor_model"]
+
+
+def test_a_prediction_of_specks_is_left_alone_and_scores_high(model, dims, device):
+    specks = torch.zeros(SHAPE[dims], dtype=torch.bool, device=device)
+    specks[(slice(None, None, 6),) * dims] = True
+    assert torch.equal(model.refine(specks), specks)
+    assert model.score(specks) > 2 * model.threshold
+
+
+def test_a_speck_goes_even_inside_another_label_or_beside_the_organ(model_2d, device):
+    truth = kidney_masks(2, [100], device, max_angle=0, max_shift=0).long()
+    truth[..., :12, :8] = 2
+    labels, row = truth.clone(), truth[0, 0, 33]
+    labels[..., 4:6, 3:5] = labels[..., 33, row.argmax() - 2] = 1
+    assert torch.equal(model_2d.refine(labels, labels=1) == 1, truth == 1)
+
+
+@pytest.mark.parametrize("width", [3.0, 8.0, 30.0])
+def test_evenly_smooth_logits_keep_an_outline_that_the_model_cannot_draw(
+    model, dims, device, width
+):
+    truth = kidney_masks(dims, [100], device)
+    truth = truth | truth.roll(3, 2) & truth.roll(-5, 3)
+    sdm = sl.signed_distance(truth, spacing=SPACING[dims])
+    logits = 0.2 * torch.randn(sdm.shape).to(device) - width * torch.tanh(sdm / width)
+    assert dice(model.refine(logits) > 0, truth) > 0.99
+    assert dice(model.refine(logits, strength=np.inf) > 0, truth) < 0.98

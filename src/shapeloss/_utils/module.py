@@ -27,7 +27,8 @@ class Module(nn.Module):
     def register_state(self, name: str, tensor: Tensor, *, saved: bool = True) -> None:
         """Keep `tensor` as the attribute `name`."""
         self._state[name] = saved
-        setattr(self, name, tensor.to(getattr(self, "_fault", tensor).device))
+        with torch.inference_mode(False):  # an inference tensor could never train
+            setattr(self, name, tensor.to(getattr(self, "_fault", tensor).device, copy=True))
 
     def check(self) -> None:
         """Raise the `ValueError` behind a NaN result, if bad input caused one since the last check.

@@ -136,8 +136,9 @@ def error_weight_map(
     else:
         errors = (predicted != truth.round()).float()
     pooled = [0, *(1 + axis % len(sigmas) for axis in pool_axes)]
+    # Nothing was seen beyond the border. Repeating the edge would count its errors many times.
     mistakes, seen = (
-        _blur(counts.sum(pooled, keepdim=True, dtype=errors.dtype)[0], sigmas)
+        _blur(counts.sum(pooled, keepdim=True, dtype=errors.dtype)[0], sigmas, "constant")
         for counts in (errors * valid, valid)
     )
     tiny = torch.finfo(errors.dtype).tiny
@@ -182,15 +183,15 @@ def _sigmas(sigma: float, spacing: Spacing | None, size: Sequence[int]) -> list[
     return [sigma / step for step in steps]
 
 
-def _blur(values: Tensor, sigmas: Sequence[float]) -> Tensor:
-    """Filter the last axes with Gaussians, repeating the edge value."""
+def _blur(values: Tensor, sigmas: Sequence[float], mode: str = "replicate") -> Tensor:
+    """Filter the last axes with Gaussians. `mode` pads them, as for `F.pad`."""
     for axis, sigma in enumerate(sigmas, start=values.ndim - len(sigmas)):
         radius = int(KERNEL_RADIUS * sigma + 0.5)
         if radius == 0 or values.shape[axis] == 1 or values.numel() == 0:
             continue
         offsets = torch.arange(-radius, radius + 1, dtype=values.dtype, device=values.device)
         lines = values.movedim(axis, -1)
-        padded = F.pad(lines.reshape(1, -1, lines.shape[-1]), (radius, radius), mode="replicate")
+        padded = F.pad(lines.reshape(1, -1, lines.shape[-1]), (radius, radius), mode=mode)
         with autocast_off(values.device):
             kernel = (-0.5 * (offsets / sigma) ** 2).softmax(0).expand(padded.shape[1], 1, -1)
             blurred = F.conv1d(padded, kernel, groups=padded.shape[1])

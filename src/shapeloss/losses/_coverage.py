@@ -15,9 +15,8 @@ class Coverage(Module):
     def __init__(self, prefixes: list[str]) -> None:
         super().__init__()
         self.prefixes = prefixes
-        with torch.inference_mode(False):
-            counts = torch.zeros(len(prefixes), len(Status), dtype=torch.long)
-            self.register_state("counts", counts, saved=False)
+        counts = torch.zeros(len(prefixes), len(Status), dtype=torch.long)
+        self.register_state("counts", counts, saved=False)
 
     def add(self, status: Tensor) -> None:
         """Count `(B, I, M)` organs. An absent one after the first is only room for an instance."""

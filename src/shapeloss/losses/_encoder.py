@@ -78,14 +78,13 @@ class Encoder(Module):
         self.coverage = Coverage(organs.prefixes)
         # There is always room for a second, so that a model of one kidney serves for both.
         self.instances = max(2, *(model.instances for model in models))
-        with torch.inference_mode(False):
-            for name, tensor in {
-                "_sizes_seen": torch.zeros(3, dtype=torch.long),
-                "_most_for_one": torch.tensor([_most_for_one(model) for model in models]),
-                "_margins": torch.tensor([model.reach for model in models]),
-                "_rows": stack_padded(torch.arange(sum(organs.sizes)).split(organs.sizes), -1),
-            }.items():
-                self.register_state(name, tensor, saved=False)
+        for name, tensor in {
+            "_sizes_seen": torch.zeros(3, dtype=torch.long),
+            "_most_for_one": torch.tensor([_most_for_one(model) for model in models]),
+            "_margins": torch.tensor([model.reach for model in models]),
+            "_rows": stack_padded(torch.arange(sum(organs.sizes)).split(organs.sizes), -1),
+        }.items():
+            self.register_state(name, tensor, saved=False)
 
     def differences(
         self, batch: Batch, structures: list[Structures], target_sdm: Tensor | None = None

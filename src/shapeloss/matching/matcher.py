@@ -79,7 +79,7 @@ class Matcher(Module):
         self.least_dice = settings.agreement * float(np.median(model.summary.held_out_dice))
         length = max(model.frame.shape) * model.frame.step / 2
         self._window = length * (_NARROW_WINDOW if several else _WINDOW)
-        with torch.inference_mode(False), autocast_off(torch.device("cpu")):
+        with autocast_off(torch.device("cpu")):
             self.space = space = ShapeSpace.of(model, coarse=settings.coarse)
             metric, self._share = space.surface_metric()
             damping = _DAMPING * (torch.arange(len(metric)) < space.pose_size)

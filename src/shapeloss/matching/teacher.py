@@ -56,7 +56,7 @@ class Teacher(Module):
         super().__init__()
         self.frame, self.instances, self.settings = model.frame, instances, settings
         self.smallest_scale = model.limits.plausible_scales[0]
-        with torch.inference_mode(False), autocast_off(torch.device("cpu")):
+        with autocast_off(torch.device("cpu")):
             self.matcher = Matcher(model, settings.matching, several=instances > 1)
             self.population = Population(self.matcher.space, model.summary.scales, settings)
             self.anchor = Anchor(self.matcher.space, settings)

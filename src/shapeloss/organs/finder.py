@@ -21,9 +21,9 @@ from shapeloss.organs.measures import resembles
 from shapeloss.shape_model.fitted import FittedModel
 from shapeloss.shape_model.structures import Structures, unite
 
-SMALL_SHARE, LARGE_SHARE = 0.05, 0.2
-"""Of an organ's volume. Under the first a piece is no organ: an atrophic kidney still has 7%. From
-the second it may be one, whatever it looks like."""
+SPECK_SHARE, SMALL_SHARE, LARGE_SHARE = 0.02, 0.05, 0.2
+"""Of an organ's volume. A piece may be an organ from the first if one is missing, from the second
+if it looks like one, as an atrophic kidney of 7% does, and from the third in any case."""
 PAIR_VOLUME = 1.4
 """In typical organs: between one large organ that has broken in two, and a pair of small ones."""
 NEAR = 0.5
@@ -127,7 +127,8 @@ def _assign(
     if model is not None:
         least_pair, expected = PAIR_VOLUME * model.frame.volume, model.instances
         # The largest piece may be half an organ, or one with a huge tumour.
-        shares = shares * volumes[shares.argmax()] / min(model.frame.volume, volumes.sum())
+        eligible = (shares > 0) | (volumes == volumes.max())
+        shares = eligible * volumes / min(model.frame.volume, volumes.sum())
     seeds: list[int] = []
     hosts = np.full(len(shares), -1)  # the seed that each piece lies near
     for piece in np.argsort(-shares, kind="stable").tolist():
@@ -135,9 +136,9 @@ def _assign(
         if host >= 0:
             apart = share >= LARGE_SHARE and volumes[piece] + volumes[host] > least_pair
         else:
-            wanted = share >= LARGE_SHARE or len(seeds) < expected
-            apart = share >= SMALL_SHARE and (wanted or is_alike(piece))
-        if apart and len(seeds) != most:
+            least = SPECK_SHARE if len(seeds) < expected else LARGE_SHARE
+            apart = share >= least or (share >= SMALL_SHARE and is_alike(piece))
+        if not seeds or (apart and len(seeds) != most):
             seeds.append(host := piece)
         if host >= 0 and volumes[piece] >= NEGLIGIBLE_SHARE * volumes[host]:
             # A gap of one voxel is near, however thick the slices are.

@@ -11,7 +11,7 @@ from shapeloss.plot.style import GREY, INK, as_chart, one_axes
 
 History: TypeAlias = Sequence[Mapping[str, SupportsFloat]]
 
-_COLOURS = {"total": INK, "base": GREY}
+_COLOURS = {"total": INK, "base": GREY, "anchor": "rosybrown"}
 _POINTS = 50
 _MOST_KINDS = 10  # the colours in matplotlib's cycle
 
@@ -51,7 +51,7 @@ def _draw_history(history: History, quantity: str, ax: Axes | None) -> Axes:
         raise ValueError("history is empty. Append the criterion's values to it after each step.")
     steps, kinds = _run_means(np.arange(1.0, len(history) + 1)), _by_kind(history)
     ax = one_axes(ax, (6.4, 3.6))
-    # Counted apart from "total" and "base", so that a term and its weight share their colour.
+    # Those have no weight. Counting without them lets a term and its weight share a colour.
     own = [kind for kind in kinds if kind not in _COLOURS]
     colours = _COLOURS | {kind: f"C{index}" for index, kind in enumerate(own)}
     for kind, curves in kinds.items():

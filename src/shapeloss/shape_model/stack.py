@@ -56,9 +56,8 @@ class ModelStack(Module):
     def __init__(self, models: list[FittedModel]) -> None:
         super().__init__()
         self.models, self.dims = models, models[0].frame.dims
-        with torch.inference_mode(False):  # an inference tensor could never train
-            for name, tensor in _tables(models).items():
-                self.register_state(name, tensor, saved=False)
+        for name, tensor in _tables(models).items():
+            self.register_state(name, tensor, saved=False)
 
     def frames(self, like: Tensor) -> Frames:
         """The facts of each of the maps `like`."""

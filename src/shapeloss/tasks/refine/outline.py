@@ -3,9 +3,11 @@
 With a voxel's margin `m`, the usual margin `u`, and its depth `d_k` in the match's class `k`, from
 -1 to 1 truncations, the logit of each class changes by
 
-    strength · gain · max(u - m, 0) · d_k
+    strength · gain · blur · max(u - m, 0) · d_k
 
-So the match moves little near its surface, where it is unsure itself, and nothing that is sure.
+`blur` is the share by which the edge is less sharp there than the network's edges usually are, and
+1 in a leak. So the match moves little near its own surface, where it is unsure itself, and nothing
+in a prediction that is evenly smooth, however much the model would like to.
 """
 
 import math
@@ -16,7 +18,7 @@ import torch
 from torch import Tensor
 
 from shapeloss._utils.words import Remark
-from shapeloss.geometry.components import dilate, find_pieces
+from shapeloss.geometry.components import dilate, find_pieces, grow_box
 from shapeloss.geometry.sampling import Grid
 from shapeloss.matching.matcher import BAND, Matcher
 from shapeloss.shape_model.frame import TRUNCATION
@@ -28,12 +30,12 @@ from shapeloss.tasks.refine.crop import Crop
 def move_outline(crop: Crop, matcher: Matcher, strength: float) -> Tensor | None:
     """What to add to the crop's logits, `(K, *box)`, if anything."""
     settings, replacing = crop.settings, strength == math.inf
-    doubted = replacing or (crop.weak.any() and _is_doubted(crop))
+    blur = _measure_blur(crop) if crop.weak.any() else np.zeros_like(crop.margins)
     cores = ~dilate(~crop.weak)  # of weak patches that are more than a thin band
-    if not (doubted or cores.any()):
+    if not (replacing or blur.any() or cores.any()):
         return None
     depths, dice = _match(crop, matcher, 0.0 if replacing else settings.growth)
-    if dice < matcher.least_dice and not replacing:
+    if dice < matcher.least_dice:
         crop.notes.append(Remark("left its outline alone, since no shape matches it", "no_match"))
         return None
     if replacing:
@@ -42,7 +44,7 @@ def move_outline(crop: Crop, matcher: Matcher, strength: float) -> Tensor | None
             offsets[rows] -= crop.logits[rows].amax(0)
     else:
         shortfall = (crop.usual - crop.margins).clip(min=0)
-        shortfall *= doubted or _find_leaks(crop, depths, cores)
+        shortfall *= np.maximum(blur, _find_leaks(crop, depths, cores))
         offsets = depths * torch.from_numpy(shortfall * (strength * settings.gain))
     # The winner keeps its logit, so that no class outside the model overtakes it.
     offsets += crop.logits.amax(0) - (crop.logits + offsets).amax(0)
@@ -50,25 +52,31 @@ def move_outline(crop: Crop, matcher: Matcher, strength: float) -> Tensor | None
     return offsets.masked_fill_(torch.from_numpy(idle), 0)
 
 
-def _is_doubted(crop: Crop) -> bool:
-    """Whether the network hesitates over more than the voxels beside the outline.
+def _measure_blur(crop: Crop) -> np.ndarray:
+    """`blur`, if the network hesitates over more than the voxels beside the outline, and else 0.
 
     Its margins then creep towards 0 over several voxels. Margins are also low where sharp
     predictions were averaged, resampled or scaled down in part, but there they fall in steps.
     """
-    settings, margins = crop.settings, crop.margins
+    settings, margins, none = crop.settings, crop.margins, np.zeros_like(crop.margins)
     surface = np.any([dilate(mask) & dilate(~mask) for mask in crop.masks()], 0) & ~crop.locked
     if not surface.any():
-        return False
+        return none
     # A smooth field crosses 0 anywhere between two voxels, so their margins are spread evenly, and
     # the lower quartile is a third of the upper. In a split vote, many are ties, or all are alike.
     lower, upper = np.quantile(margins[surface], 0.25), usual_margin(margins[surface])
     if not upper / settings.unevenness < 3 * lower < upper * settings.unevenness:
-        return False
+        return none
+    lowest = scipy.ndimage.minimum_filter(margins, 3)
+    highest = scipy.ndimage.maximum_filter(margins, 5)
     low = (margins < upper) & ~crop.locked
-    sloping = low & ~surface & (scipy.ndimage.minimum_filter(margins, 3) < settings.fall * margins)
-    sloping &= margins < settings.rise * scipy.ndimage.maximum_filter(margins, 5)
-    return bool(sloping.sum() > settings.least_doubt * (margins.ndim - 1) * low.sum())
+    sloping = (lowest < settings.fall * margins) & (margins < settings.rise * highest) & ~surface
+    if (sloping & low).sum() <= settings.least_doubt * (margins.ndim - 1) * low.sum():
+        return none
+    # An edge may be evenly sharp in voxels, or in millimetres.
+    window = [2 * round(2 * max(crop.spacing) / step) + 1 for step in crop.spacing]
+    peaks = highest, scipy.ndimage.maximum_filter(margins, window)
+    return (1 - np.maximum(*(peak / usual_margin(peak[surface]) for peak in peaks))).clip(min=0)
 
 
 def _find_leaks(crop: Crop, depths: Tensor, cores: np.ndarray) -> np.ndarray:
@@ -81,10 +89,10 @@ def _find_leaks(crop: Crop, depths: Tensor, cores: np.ndarray) -> np.ndarray:
     far = depth < -crop.settings.leak
     refuted = (patches.count(far) > patches.sizes / 2) & (patches.count(far & cores) > 0)
     for patch in np.flatnonzero(refuted).tolist():
-        inside = patches.mask([patch])
-        around = crop.margins[dilate(inside) & ~inside]
-        if usual_margin(crop.margins[inside]) < crop.settings.weak * np.median(around):
-            leaks |= inside
+        box = grow_box(patches.box([patch]), 1, leaks.shape)
+        inside, margins = patches.mask([patch], box), crop.margins[box]
+        around = np.median(margins[dilate(inside) & ~inside])
+        leaks[box] |= inside & (usual_margin(margins[inside]) < crop.settings.weak * around)
     return leaks
 
 

@@ -14,7 +14,7 @@ from shapeloss._utils.words import Remark, plural
 from shapeloss.inputs.classes import Labels, resolve_structures
 from shapeloss.inputs.labels import labels_in
 from shapeloss.matching.matcher import Matcher
-from shapeloss.organs.finder import SMALL_SHARE, Found, find_organs
+from shapeloss.organs.finder import SPECK_SHARE, Found, find_organs
 from shapeloss.organs.measures import knows_outline
 from shapeloss.shape_model.fitted import FittedModel
 from shapeloss.tasks.refine.classes import Classes, usual_margin
@@ -83,13 +83,13 @@ class _Refiner:
             return _unchanged("strength is 0", "no_strength")
         if not prediction.finite:
             return _unchanged("it holds NaN", "nan")
-        if not knows_outline(model):
-            return _unchanged("the model fits its own masks badly", "poor_model")
         found = find_organs(prediction.labels, self.classes.structures, spacing, model=model)
         if not found.organs:
             return _unchanged("it holds none of the model's labels", "empty")
-        if found.pieces.sizes.max() * np.prod(spacing) < SMALL_SHARE * model.frame.volume:
+        if found.pieces.sizes.max() * np.prod(spacing) < SPECK_SHARE * model.frame.volume:
             return _unchanged("it holds only specks", "specks")
+        if not knows_outline(model):
+            return _unchanged("the model fits its own masks badly", "poor_model", len(found.organs))
 
         before, notes = prediction.labels.copy(order="K"), self._drop_strays(prediction, found)
         for number, organ in enumerate(found.organs, 1):
@@ -117,7 +117,9 @@ class _Refiner:
         usual = usual_margin(margins)
         sure = np.bincount(owners, margins >= self.settings.weak * usual) > pieces.sizes / 4
         foreign = (labels[region] != 0) & ~inside
-        kept = may_continue(pieces, foreign, sure, region, labels.shape, self.settings)[strays]
+        kept = may_continue(pieces, foreign, sure, region, labels.shape, self.settings)
+        # Among many labels, every speck touches one.
+        kept = (kept & sure & (pieces.sizes > self.settings.speck * pieces.sizes.max()))[strays]
         notes = []
         if kept.any():
             text = f"kept {plural(kept.sum(), 'piece')} at the border or beside another label"
@@ -150,8 +152,8 @@ class _Refiner:
         prediction.write(voxels, self.classes.labels, chosen * (rival + margin - logits[:-1]))
 
 
-def _unchanged(reason: str, code: str) -> RefineReport:
-    return RefineReport(0, {}, {}, (Remark(reason, code),))
+def _unchanged(reason: str, code: str, organs: int = 0) -> RefineReport:
+    return RefineReport(organs, {}, {}, (Remark(reason, code),))
 
 
 def _tally(labels: np.ndarray) -> dict[int, int]:

@@ -32,10 +32,10 @@ class Refining:
         spares_border: Whether a sure piece stays if it meets the image's border.
     """
 
-    matching: Matching = Matching(noise=0.009, alignments=8, agreement=0.8, coarse=False)
+    matching: Matching = Matching(noise=0.009, alignments=8, coarse=False)
     growth: float = 0.03
     weak: float = 0.5
-    gain: float = 1.5
+    gain: float = 4.0
     least_doubt: float = 0.025
     fall: float = 0.3
     rise: float = 0.4

@@ -100,7 +100,8 @@ class Repair:
         between = (way <= way.min() + 1 / steps.max() / 2) & ~body[box] & ~part
         between &= (self.labels[box] == 0) & ~self.crop.locked[box]
         joined = find_pieces(body[box] | part | between)
-        if not (joined.count(part) * joined.count(body[box])).any():  # another label is in the way
+        # Another label may be in the way, and a speck is not worth a bridge that outweighs it.
+        if not (joined.count(part) * joined.count(body[box])).any() or between.sum() > part.sum():
             return None
         bridge = np.zeros_like(body)
         bridge[box] = between
