@@ -2,8 +2,8 @@
 
     python examples/kidney_model.py DATA
 
-DATA holds `kidneys/healthy`: one kidney per file, named like `case_00001_left.nii.gz`. The figures
-in docs/shape-models.md are from the masks of KiTS19 (Heller et al., arXiv:1904.00445).
+DATA holds `kidneys/healthy`: one kidney per file, named like `case_00001_left.nii.gz`. It suits
+the masks of KiTS19 (Heller et al., arXiv:1904.00445).
 """
 
 import argparse

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shapeloss._utils.checks import Problem, gate
+from shapeloss._utils.checks import Problem, deferred_check
 from shapeloss._utils.module import Module
 
 
@@ -11,8 +11,8 @@ class Scale(Module):
         self.register_state("factor", torch.tensor([1.0001]))
 
     def forward(self, weights):
-        self.follow(weights)
-        weights = weights * gate(weights >= 0, Problem.WEIGHT, weights, self._fault)
+        self.move_to(weights)
+        weights = weights * deferred_check(weights >= 0, Problem.WEIGHT, weights, self._fault)
         return (weights * self.factor).sum()
 
 

@@ -77,7 +77,7 @@ def error_for(problem: Problem, value: float, limit: float = 0.0) -> ValueError:
     return ValueError(_MESSAGES[problem].format(value=value, limit=limit))
 
 
-def gate(
+def deferred_check(
     ok: Tensor, problem: Problem, values: Tensor, record: Tensor | None = None, limit: float = 0.0
 ) -> Tensor | float:
     """Demand that `ok` holds everywhere. Multiply the input by the result: 1, or NaN if it fails.

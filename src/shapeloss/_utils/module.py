@@ -44,7 +44,7 @@ class Module(nn.Module):
             if problem:
                 raise error_for(Problem(int(problem)), value, limit)
 
-    def follow(self, like: Tensor) -> None:
+    def move_to(self, like: Tensor) -> None:
         """Move to the device of `like`."""
         if self._fault.device == like.device:
             return

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss._utils.checks import Problem, error_for, gate
+from shapeloss._utils.checks import Problem, deferred_check, error_for
 from shapeloss._utils.tensors import numbers, strip_metadata
 
 Spacing: TypeAlias = Sequence[float] | Sequence[Sequence[float]] | np.ndarray | Tensor
@@ -52,7 +52,9 @@ def read_spacing(spacing: Spacing | None, like: Tensor, record: Tensor | None = 
     if isinstance(spacing, Tensor):
         steps = strip_metadata(spacing).detach()
         steps = steps.to(like.device, dtype, non_blocking=like.device.type == "cuda")
-        steps = steps * gate((steps > 0) & steps.isfinite(), Problem.SPACING, steps, record)
+        steps = steps * deferred_check(
+            (steps > 0) & steps.isfinite(), Problem.SPACING, steps, record
+        )
     else:
         steps = _fill(spacing, dims, dtype, like.device)
     if steps.shape not in ((dims,), (batch, dims)):

@@ -54,7 +54,7 @@ def register_to(reference: Tensor, frame: Frame, sdm: Tensor, spacing: Tensor, p
     curvature = space.jacobian @ space.jacobian.mT
     # Without damping, a ball could rotate by any amount.
     solver = Solver(space, 1e-3 * curvature.trace() * torch.eye(len(curvature)), curvature)
-    solver.follow(sdm)
+    solver.move_to(sdm)
 
     def squared_error(shape: Shape) -> Likelihood:
         aligned = frame.align(sdm, spacing, shape.pose, space.grid).flatten(1)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapeloss._utils.checks import Problem, gate
+from shapeloss._utils.checks import Problem, deferred_check
 from shapeloss._utils.spacing import Spacing, spacing_tuple
 from shapeloss._utils.tensors import as_tensor, autocast_off
 
@@ -163,7 +163,7 @@ def _require_peak(peak: float) -> None:
 
 def _memberships(values: Tensor) -> Tensor:
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    return values * gate((values >= 0) & (values <= 1), Problem.MEMBERSHIP, values)
+    return values * deferred_check((values >= 0) & (values <= 1), Problem.MEMBERSHIP, values)
 
 
 def _sigmas(sigma: float, spacing: Spacing | None, size: Sequence[int]) -> list[float]:

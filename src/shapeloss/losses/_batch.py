@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from shapeloss._utils.checks import Problem, gate
+from shapeloss._utils.checks import Problem, deferred_check
 from shapeloss._utils.logits import log_odds, one_against_rest, require_logits
 from shapeloss._utils.spacing import Spacing, finest_step, read_spacing
 from shapeloss._utils.tensors import (
@@ -267,7 +267,7 @@ class Batch:
 
     def require(self, ok: Tensor, problem: Problem, values: Tensor, limit: float = 0.0) -> None:
         """Demand that `ok` holds everywhere; `values`, of the same shape, names an offender."""
-        self._note(gate(ok, problem, values, self._record, limit))
+        self._note(deferred_check(ok, problem, values, self._record, limit))
 
     def checked(self, result: Tensor) -> Tensor:
         """`result`, or NaN if the input was bad and that could not be raised at once."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss._utils.checks import Problem, gate
+from shapeloss._utils.checks import Problem, deferred_check
 from shapeloss._utils.tensors import as_tensor, per_channel
 from shapeloss.losses._batch import Batch
 from shapeloss.sums import Sums
@@ -21,7 +21,7 @@ def keep_weights(weights: Weights) -> Tensor:
     with torch.inference_mode(False):  # maps are often derived during validation
         wide = isinstance(weights, Tensor) and weights.dtype == torch.float64
         values = as_tensor(weights).detach().to(torch.float64 if wide else torch.float32, copy=True)
-    gate((values >= 0) & (values < math.inf), Problem.WEIGHT, values)
+    deferred_check((values >= 0) & (values < math.inf), Problem.WEIGHT, values)
     return values
 
 

@@ -182,7 +182,7 @@ class SegmentationLoss(Module):
         """Check a call's input, and follow it to its device. `options` are for the `Batch`."""
         logits = output.logits if isinstance(output, TwoHeadedOutput) else output
         require_logits(logits)
-        self.follow(logits)
+        self.move_to(logits)
         if self.spatial_dims not in (None, logits.ndim - 2):
             raise ValueError(
                 f"The shape model is {self.spatial_dims}D, so logits must be (B, C, *S) with "

@@ -96,7 +96,7 @@ class AugmentedTargetLoss(SegmentationLoss):
         if self.activation or weight_map is not None:
             return super().forward(output, labels, spacing=spacing, weight_map=weight_map)
         prediction = _read(output, "prediction")
-        self.follow(prediction)
+        self.move_to(prediction)
         return self._sum(prediction, labels)
 
     def coarse(self, logits: Tensor, labels: Tensor, *options: Any, **named: Any) -> Tensor:

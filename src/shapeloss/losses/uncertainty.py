@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shapeloss._utils.checks import Problem, gate
+from shapeloss._utils.checks import Problem, deferred_check
 from shapeloss._utils.module import Module, snapshot
 from shapeloss._utils.tensors import autocast_off, average, to_float32
 from shapeloss.losses._checkpoints import Signature
@@ -111,10 +111,12 @@ class UncertaintyWeighting(Module):
                 f"terms and used must both have the shape ({count},) or (B, {count}), "
                 f"but have {tuple(terms.shape)} and {tuple(used.shape)}."
             )
-        self.follow(terms)
+        self.move_to(terms)
         with autocast_off(terms.device):
             means, counts = average(terms.reshape(-1, count), used.reshape(-1, count))
-            passed = gate(~(means < -self.floor), Problem.NEGATIVE_TERM, means, self._fault)
+            passed = deferred_check(
+                ~(means < -self.floor), Problem.NEGATIVE_TERM, means, self._fault
+            )
             return self.calibrate_means(means * passed, counts)
 
     def calibrate_means(self, means: Tensor, counts: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shapeloss._utils.checks import Problem, gate
+from shapeloss._utils.checks import Problem, deferred_check
 from shapeloss._utils.errors import OptionError
 from shapeloss._utils.module import Module
 from shapeloss._utils.spacing import Spacing, read_spacing
@@ -123,7 +123,9 @@ class FittedModel(Module):
         sdm = read_maps(sdm, "sdm", self.frame.dims, self.basis.shape[0])
         model, frame = self.on(sdm.device), self.frame
         lowest, highest = sdm.detach().flatten(1).aminmax(dim=1)
-        usable = gate((lowest != 0) | (highest == 0), Problem.MASK_AS_SDM, lowest, model._fault)
+        usable = deferred_check(
+            (lowest != 0) | (highest == 0), Problem.MASK_AS_SDM, lowest, model._fault
+        )
         with autocast_off(sdm.device):
             steps = model.read_spacing(spacing, sdm) * usable
             pose = model.transformer(sdm, steps).pose
@@ -190,11 +192,13 @@ class FittedModel(Module):
         )
 
     def read_spacing(self, spacing: Spacing | None, like: Tensor) -> Tensor:
-        """The spacing `(B, D)` of the images `like`, unless it is in wrong units. See `gate`."""
+        """The spacing `(B, D)` of the images `like`, checked for wrong units."""
         record = self.on(like.device)._fault
         steps = read_spacing(self.default_spacing() if spacing is None else spacing, like, record)
         usable = in_right_units([self.limits], steps, like.shape[2:])
-        return steps * gate(usable, Problem.UNITS, steps.amin(1), record, self.frame.radius)
+        return steps * deferred_check(
+            usable, Problem.UNITS, steps.amin(1), record, self.frame.radius
+        )
 
     def host_spacings(
         self, spacing: Spacing | None, count: int, shape: Sequence[int]

@@ -138,7 +138,7 @@ class ModelStack(Module):
             if network is None:
                 parameters.append(view.new_zeros(len(view), len(parameter_names(self.dims))))
                 continue
-            model.follow(view)
+            model.move_to(view)
             view, reference = (m[..., : math.prod(shape)] for m in (view[:, None], reference))
             parameters.append(network(view.unflatten(2, shape), reference.view(shape)))
         return pose_from_parameters(

@@ -33,7 +33,7 @@ class Count(NamedTuple):
             self.frequencies[count : count + 1].sum() > (1 - _REGULAR) * self.frequencies.sum()
         )
 
-    def surprise(self, count: int) -> float:
+    def rarity(self, count: int) -> float:
         """How rare a count this far from the usual one is, in standard deviations of a normal."""
         if count == self.usual:
             return 0.0

@@ -27,7 +27,7 @@ from shapeloss.shape_model.topology import Count
 _NOTABLE = 2.0
 # Extra holes count in full from this share of their structure. A kidney's sinus is smaller.
 _FULL_HOLE = 0.05
-# The surprise of a count that the caller gave: that of one never seen in 45 masks.
+# The rarity of a count that the caller gave: that of one never seen in 45 masks.
 _WRONG_COUNT = 3.0
 # An image under this many times as wide as its organ is a crop. Crops of kidneys reach 1.6, and
 # echo frames start at 2.
@@ -99,7 +99,7 @@ def _explain(
     check_position: bool,
     instances: int | None,
 ) -> ScoreReport:
-    """The root mean square of the organs' scores, plus the surprise of each wrong count."""
+    """The root mean square of the organs' scores, plus the rarity of each wrong count."""
     organs, pieces, strays, _ = find_organs(labels, structures, spacing, model=model)
     if not organs:
         missing = Remark(f"no voxel has the {name_structure(unite(structures))}", "empty")
@@ -109,9 +109,9 @@ def _explain(
     if extra := int((shares >= NEGLIGIBLE_SHARE).sum()):
         usual = model.topology.pieces[-1]
         remark = Remark(plural(extra, "stray piece"), "strays")
-        counted.append((usual.surprise(usual.usual + extra), remark))
+        counted.append((usual.rarity(usual.usual + extra), remark))
 
-    scores, overlaps, surprises, reasons = [], [], [w for w, _ in counted], list(counted)
+    scores, overlaps, rarities, reasons = [], [], [w for w, _ in counted], list(counted)
     for number, organ in enumerate(organs, 1):
         stray = float(shares.sum()) * (number == 1)
         measures = measure_organ(model, organ, labels.shape, spacing, stray)
@@ -119,11 +119,11 @@ def _explain(
         faults = _judge_topology(model, organ, structures)
         faults += _judge_position(model, measures.position) if check_position else []
         scores.append(score)
-        surprises += [weight for weight, _ in faults]
+        rarities += [weight for weight, _ in faults]
         overlaps.append(measures.dice.min().item())
         prefix = f"organ {number}: " * (len(organs) > 1)
         reasons += [(weight, remark.after(prefix)) for weight, remark in faults + why]
-    score = math.hypot(*scores) / math.sqrt(len(scores)) + math.hypot(*surprises)
+    score = math.hypot(*scores) / math.sqrt(len(scores)) + math.hypot(*rarities)
     unusual = score > model.threshold
     remarks = [remark for weight, remark in sorted(reasons, reverse=True) if weight >= _NOTABLE]
     if unusual and not remarks:
@@ -181,7 +181,7 @@ def _judge_topology(model: FittedModel, organ: Instance, structures: Structures)
         if len(found) and not holes.is_common(len(hollow)):
             weight = min(hollow[holes.usual :].sum() / _FULL_HOLE, 1) or 1
             miscounted = _miscount(holes, len(hollow), "hole", f"{name} has ")
-            reasons += [(weight * surprise, text) for surprise, text in miscounted]
+            reasons += [(weight * rarity, text) for rarity, text in miscounted]
     return reasons
 
 
@@ -196,4 +196,4 @@ def _judge_position(model: FittedModel, position: np.ndarray) -> Reasons:
 
 def _miscount(count: Count, found: int, noun: str, subject: str) -> Reasons:
     text = f"{subject}{plural(found, noun)} in place of {count.usual}"
-    return [] if found == count.usual else [(count.surprise(found), Remark(text, f"{noun}s"))]
+    return [] if found == count.usual else [(count.rarity(found), Remark(text, f"{noun}s"))]

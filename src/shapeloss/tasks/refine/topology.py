@@ -125,7 +125,7 @@ class Repair:
             return
         doubted, rare = (
             ~self._are_sure(holes),
-            count.surprise(count.usual + 1) >= self.settings.rare_hole,
+            count.rarity(count.usual + 1) >= self.settings.rare_hole,
         )
         filled = small | ((doubted | rare) & (holes.sizes < LARGE_SHARE * mask.sum()))
         for label in self.crop.classes.labels[1:]:  # another structure may lose only its fringe
