@@ -109,10 +109,11 @@ def _checks(data: Path) -> Iterator[tuple[str, Iterator[Check]]]:
         for form in FORMS.values()
     )  # fmt: skip
     yield "Faint leaks left", (_leaking(model, case) for case in frames)
+    yield "Swapped labels redrawn", (_swapped(model, case) for case in frames)
+    yield "Pinholes left", (_holed(model, case, 1, 0.5) for case in frames)
     hearts, slices = next(cross_fitted("heart", load(cine_slices, data), structures=[1, 2, 3]))
-    for name, radius in (("Pinholes left", 0.5), ("Holes left", 3)):
-        cases = [case for case in slices[::6] if (case.labels == 3).sum() > 300]
-        yield name, (_holed(hearts, case, radius) for case in cases)
+    large = [case for case in slices[::6] if (case.labels == 3).sum() > 300]
+    yield "Holes left", (_holed(hearts, case, 3, 3) for case in large)
     organs = dict(parted.organs(data))
     yield "Ends lost", (_gapped(*pair) for pair in organs["Aorta"] + organs["Caudate"])
     kidneys = parted.with_tumours(data) + cut_scans(data)
@@ -134,9 +135,16 @@ def _leaking(model: ShapeModel, case: Case) -> Check:
     return Check(model, logits, case.spacing, lambda ours: (ours[leak] > 0).float().mean() > 0.5)
 
 
-def _holed(model: ShapeModel, case: Case, radius: float) -> Check:
-    """A hole in the middle of the left ventricle."""
-    centre = np.argwhere(case.labels.numpy() == 3).mean(0).round()
+def _swapped(model: ShapeModel, case: Case) -> Check:
+    """Blurred logits whose cavity and wall have each other's numbers, so that no shape matches."""
+    logits = Forms(case, 4, 6, 0).noisy()[[0, 2, 1, 3]]
+    logits[:, : logits.shape[1] // 2] *= 0.6
+    return Check(model, logits, case.spacing, _harmed(logits.argmax(0)))
+
+
+def _holed(model: ShapeModel, case: Case, label: int, radius: float) -> Check:
+    """A hole in the middle of the left ventricle, which is `label`."""
+    centre = np.argwhere(case.labels.numpy() == label).mean(0).round()
     offsets = np.moveaxis(np.indices(case.labels.shape), 0, -1) - centre
     hole = torch.from_numpy(np.linalg.norm(offsets, axis=-1) <= radius)
     return Check(model, case.labels * ~hole, case.spacing, lambda ours: not ours[hole].all())

@@ -51,11 +51,12 @@ def test_a_prediction_of_specks_is_left_alone_and_scores_high(model, dims, devic
     assert model.score(specks) > 2 * model.threshold
 
 
-def test_a_speck_goes_even_inside_another_label_or_beside_the_organ(model_2d, device):
+def test_a_speck_goes_inside_another_label_and_gets_no_bridge_beside_the_organ(model_2d, device):
     truth = kidney_masks(2, [100], device, max_angle=0, max_shift=0).long()
     truth[..., :12, :8] = 2
-    labels, row = truth.clone(), truth[0, 0, 33]
-    labels[..., 4:6, 3:5] = labels[..., 33, row.argmax() - 2] = 1
+    truth[..., 33, truth[0, 0, 33].argmax() - 2] = 1
+    labels = truth.clone()
+    labels[..., 4:6, 3:5] = 1
     assert torch.equal(model_2d.refine(labels, labels=1) == 1, truth == 1)
 
 

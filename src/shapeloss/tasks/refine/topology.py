@@ -65,7 +65,8 @@ class Repair:
         body, kept, strays = pieces.mask(main), 0, []
         for piece in extra.tolist():
             bridge = self._bridge(body, pieces, piece) if sure[piece] or real[piece] else None
-            if bridge is not None and count.regular:
+            # A speck is not worth a bridge that outweighs it.
+            if bridge is not None and count.regular and bridge.sum() <= pieces.sizes[piece]:
                 body |= bridge | pieces.mask([piece])
                 self._paint(bridge, mask)
                 self._done["closed", "gap", index] += 1
@@ -100,8 +101,7 @@ class Repair:
         between = (way <= way.min() + 1 / steps.max() / 2) & ~body[box] & ~part
         between &= (self.labels[box] == 0) & ~self.crop.locked[box]
         joined = find_pieces(body[box] | part | between)
-        # Another label may be in the way, and a speck is not worth a bridge that outweighs it.
-        if not (joined.count(part) * joined.count(body[box])).any() or between.sum() > part.sum():
+        if not (joined.count(part) * joined.count(body[box])).any():  # another label is in the way
             return None
         bridge = np.zeros_like(body)
         bridge[box] = between
