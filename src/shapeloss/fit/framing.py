@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shapeloss.fit.training_shapes import TrainingShapes
 from shapeloss.geometry.moments import principal_axes
-from shapeloss.geometry.pose import Pose
+from shapeloss.geometry.pose import Pose, shifted_by
 from shapeloss.geometry.sampling import Grid, centred_positions, resample_distances
 from shapeloss.shape_model.frame import TRUNCATION, Frame
 
@@ -26,8 +26,7 @@ def upright_poses(shapes: TrainingShapes) -> Pose:
 def shared_pose(shapes: TrainingShapes) -> tuple[Tensor, Pose]:
     """For aligned data: the mean centroid `(D,)` in the images, and the same pose in every box."""
     origin = (shapes.centre + shapes.moments.centroid).mean(0)
-    rotation = torch.diag_embed(torch.ones_like(shapes.centre))
-    return origin, Pose(rotation, origin - shapes.centre, torch.ones_like(rotation[:, 0, 0]))
+    return origin, shifted_by(origin - shapes.centre)
 
 
 def choose_frame(shapes: TrainingShapes, poses: Pose, cells: int) -> Frame:

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from shapeloss.fit.framing import align_all
 from shapeloss.fit.training_shapes import TrainingShapes
-from shapeloss.geometry.pose import Pose, concatenate_poses
+from shapeloss.geometry.pose import Pose, concatenate_poses, shifted_by
 from shapeloss.geometry.sampling import per_sample
 from shapeloss.matching.solver import Likelihood, Solver
 from shapeloss.matching.space import Shape, ShapeSpace
@@ -74,8 +74,5 @@ def _most_typical(shapes: TrainingShapes) -> int:
 def _anchor(poses: Pose, upright: Pose) -> Pose:
     """Keep the mean's centroid and size from drifting away from those that moments give."""
     offsets = poses.inverse().compose(upright)
-    identity = torch.diag_embed(torch.ones_like(offsets.translation[:1]))
-    drift = Pose(
-        identity, offsets.translation.mean(0)[None], offsets.scale.log().mean()[None].exp()
-    )
-    return poses.compose(drift)
+    drift = shifted_by(offsets.translation.mean(0)[None])
+    return poses.compose(drift._replace(scale=offsets.scale.log().mean()[None].exp()))

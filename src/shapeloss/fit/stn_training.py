@@ -10,7 +10,7 @@ from shapeloss.geometry.pose import (
     parameter_names,
     pose_difference,
     pose_from_parameters,
-    rotated_by,
+    shifted_by,
 )
 from shapeloss.geometry.sampling import centred_positions, per_sample
 from shapeloss.shape_model.alignment import SpatialTransformer
@@ -70,7 +70,7 @@ def _improves_poses(
 
 def _pose_error(pose: Pose, frame: Frame) -> Tensor:
     """The mean squared departure from the identity."""
-    unmoved = rotated_by(torch.diag_embed(torch.ones_like(pose.translation)))
+    unmoved = shifted_by(torch.zeros_like(pose.translation))
     return pose_difference(pose, unmoved, frame.radius).square().mean()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shapeloss.geometry.moments import Moments, measure_moments
-from shapeloss.geometry.pose import rotated_by
+from shapeloss.geometry.pose import shifted_by
 from shapeloss.geometry.sampling import Grid, resample_distances
 from shapeloss.organs.instance import Instance, distance_maps
 
@@ -51,7 +51,7 @@ def reduce_organ(
     moments = measure_moments((sdm.amin(1, keepdim=True) < 0).float(), spacing)
     side = _SIDES[len(steps)]
     finer = (torch.tensor([sdm.shape[2:]], device=device) - 1) * spacing / (side - 1)
-    unmoved = rotated_by(torch.diag_embed(torch.ones_like(spacing)))
+    unmoved = shifted_by(torch.zeros_like(spacing))
     reduced = resample_distances(sdm, spacing, unmoved, Grid((side,) * len(steps), finer))
     return TrainingShapes(reduced, finer, centre, moments)
 

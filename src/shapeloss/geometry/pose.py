@@ -58,6 +58,12 @@ def rotated_by(rotation: Tensor) -> Pose:
     return Pose(rotation, torch.zeros_like(rotation[:, 0]), torch.ones_like(rotation[:, 0, 0]))
 
 
+def shifted_by(translation: Tensor) -> Pose:
+    """The poses that only translate, by `(B, D)`."""
+    ones = torch.ones_like(translation)
+    return Pose(ones.diag_embed(), translation, ones[:, 0].clone())
+
+
 def parameter_names(dims: int) -> tuple[str, ...]:
     """The 4 or 7 pose parameters, in the order of eq. 3."""
     translations = [f"translation_{axis}" for axis in range(dims)]

@@ -50,7 +50,7 @@ def measure_organ(
     """Encode an organ of an image of `shape`. A share of `stray` volume counts against its Dice."""
     frame, basis, summary = model.frame, model.basis, model.summary
     sdm, spacing, centre = distance_maps(organ, shape, steps)
-    pose, moments, *_ = model.transformer(sdm, spacing)
+    pose, moments, _ = model.transformer(sdm, spacing)
     if model.transformer.search is None:  # its frame is tied to the image's centre
         pose = pose._replace(translation=pose.translation - centre)
     aligned = frame.align(sdm, spacing, pose, frame.grid)
@@ -76,9 +76,8 @@ def resembles(
     """Whether something may have the organ's shape, at whatever size."""
     found = measure_organ(model, organ, shape, steps)
     rebuilt = (found.typical_dice - found.dice).mean() < _WORSE_DICE
-    return bool(rebuilt and found.deviations.abs().max() < _FURTHEST_MODE) or not knows_outline(
-        model
-    )
+    plausible = found.deviations.abs().max() < _FURTHEST_MODE
+    return bool(rebuilt and plausible) or not knows_outline(model)
 
 
 def overlap_with_reconstruction(

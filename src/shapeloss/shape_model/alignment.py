@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shapeloss.geometry.moments import Moments, ball_radius, measure_moments, rotation_between
-from shapeloss.geometry.pose import Pose, pose_from_parameters
-from shapeloss.geometry.rotation import rotation_matrix
+from shapeloss.geometry.moments import Moments, ball_radius, measure_moments
+from shapeloss.geometry.pose import Pose, pose_from_parameters, shifted_by
 from shapeloss.shape_model.frame import Frame
 from shapeloss.shape_model.orientation import OrientationSearch
 from shapeloss.shape_model.pose_network import PoseNetwork
@@ -22,14 +21,12 @@ class Placement(NamedTuple):
     Attributes:
         pose: The result.
         moments: The moments that it started from.
-        rotation: The rotation `(B, D, D)` before the network's correction.
-        overlap: The share `(B,)` of the reference that the organ covered then. It is low for an
-            organ in pieces, or for two.
+        overlap: The share `(B,)` of the reference that the organ covered before the network's
+            correction. It is low for an organ in pieces, or for two.
     """
 
     pose: Pose
     moments: Moments
-    rotation: Tensor
     overlap: Tensor
 
 
@@ -81,39 +78,28 @@ class SpatialTransformer(nn.Module):
             return "none"
         return "moments" if self.network is None else "stn"
 
-    def forward(
-        self,
-        sdm: Tensor,
-        spacing: Tensor,
-        *,
-        moments: Moments | None = None,
-        like: Placement | None = None,
-    ) -> Placement:
-        """Place the maps of organs.
+    def forward(self, sdm: Tensor, spacing: Tensor, *, moments: Moments | None = None) -> Placement:
+        """Place the maps of organs, each in the flip or mirror image that fits best.
 
         Args:
             sdm: The union's map `(B, 1, *S)`, or one for each structure. The pose is that of the
                 union either way, but structures tell a heart from its flip where the union cannot.
             spacing: `(B, D)`.
             moments: Their moments, if known.
-            like: The target's placement. Keeping its flip and mirror makes the pose a continuous
-                function of `sdm`; without it, the best fit chooses.
         """
         if moments is None:
             moments = measure_moments(occupancy(sdm, self.frame.step), spacing)
         if self.search is None:
-            return self._fixed(moments)
-        if like is None:
-            rotation, overlap = self.search(sdm, spacing, moments)
-        else:
-            change = rotation_between(like.moments.covariance, moments.covariance)
-            rotation, overlap = rotation_matrix(change) @ like.rotation, like.overlap
+            assert self.origin is not None
+            pose = shifted_by(torch.zeros_like(moments.centroid) + self.origin.to(sdm.dtype))
+            return Placement(pose, moments, torch.ones_like(pose.scale))
+        rotation, overlap = self.search(sdm, spacing, moments)
         pose = Pose(rotation, moments.centroid, ball_radius(moments) / self.frame.radius)
         if self.network is not None:
             union = sdm if sdm.shape[1] == 1 else sdm.amin(1, keepdim=True)
             for _ in range(NETWORK_PASSES):
                 pose = pose.compose(self.correction(union, spacing, pose))
-        return Placement(pose, moments, rotation, overlap)
+        return Placement(pose, moments, overlap)
 
     def correction(self, sdm: Tensor, spacing: Tensor | float, pose: Pose) -> Pose:
         """What the network would compose `pose` with, to bring `sdm` onto the reference."""
@@ -122,10 +108,3 @@ class SpatialTransformer(nn.Module):
         view = frame.align(sdm, spacing, pose, frame.coarse_grid) / frame.truncation
         reference = frame.coarsen(self.reference).to(view.dtype) / frame.truncation
         return pose_from_parameters(self.network(view, reference), frame.radius)
-
-    def _fixed(self, moments: Moments) -> Placement:
-        assert self.origin is not None
-        ones = torch.ones_like(moments.volume)
-        rotation = torch.diag_embed(torch.ones_like(moments.centroid))
-        pose = Pose(rotation, ones[:, None] * self.origin.to(ones.dtype), ones)
-        return Placement(pose, moments, rotation, ones)

@@ -26,10 +26,7 @@ class ShapeBasis(nn.Module):
 
     def project(self, aligned: Tensor) -> Tensor:
         """Eq. 4, `b = Wᵀ(y - ȳ)`: from `(B, C, *G)` to `(B, K)`."""
-        return self.project_change(aligned - self.mean.to(aligned.dtype))
-
-    def project_change(self, change: Tensor) -> Tensor:
-        """How a change `(B, C, *G)` of an aligned map moves its coefficients."""
+        change = aligned - self.mean.to(aligned.dtype)
         return change.flatten(1) @ self.modes.flatten(1).mT.to(change.dtype)
 
     def reconstruct(self, coefficients: Tensor) -> Tensor:
