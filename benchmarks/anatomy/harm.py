@@ -69,7 +69,7 @@ def development_jobs(data: Path, split: str) -> Iterator[tuple[str, list[Job]]]:
             f"Cine slices, the {name}",
             _jointly(name, load(readers.cine_slices, data), structures),
         )
-    yield "Abdominal CT, 13 organs in turn", _in_turn("organ", load(readers.abdomens, data), 13)
+    yield "Abdominal CT, 13 organs in turn", in_turn("organ", load(readers.abdomens, data), 13)
     for name in ("echo-10", "hippocampus-8"):
         task = Task(name, data)
         cases = [Case("", x[0].byte(), task.spacing) for x in getattr(task.parts, split).labels]
@@ -84,14 +84,14 @@ def held_out_jobs(data: Path) -> Iterator[tuple[str, list[Job]]]:
     cases = load(readers.hippocampi, data)
     yield "Held out: hippocampi, both parts", _jointly("hippocampus", cases, [1, 2])
     cases = load(readers.mri_abdomens, data)
-    yield "Held out: abdominal MRI, 4 organs in turn", _in_turn("mri-organ", cases, 4)
+    yield "Held out: abdominal MRI, 4 organs in turn", in_turn("mri-organ", cases, 4)
 
 
 def _jointly(name: str, cases: list[Case], structures: list[int]) -> list[Job]:
     return [([model], own, {}) for model, own in cross_fitted(name, cases, structures=structures)]
 
 
-def _in_turn(name: str, cases: list[Case], organs: int) -> list[Job]:
+def in_turn(name: str, cases: list[Case], organs: int) -> list[Job]:
     folds = [
         list(cross_fitted(f"{name}-{label}", cases, structures=[label], keep_cut=True))
         for label in range(1, organs + 1)

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from benchmarks.accuracy.tasks import Task
+from benchmarks.anatomy import data as readers
 from benchmarks.anatomy import parted
 from benchmarks.anatomy.data import Case, cine_slices, cross_fitted, load
 from benchmarks.anatomy.forms import FORMS, Forms
 from benchmarks.anatomy.gains import CLEAR, SEEDS, largest_pieces, load_trial
-from benchmarks.anatomy.harm import SIZES, cut_scans
+from benchmarks.anatomy.harm import SIZES, cut_scans, in_turn
 from benchmarks.tables import table
 from shapeloss import ShapeModel, metrics
 from shapeloss.geometry.components import count_topology
+from shapeloss.organs.measures import knows_outline
 from shapeloss.tasks.refine.pipeline import refine_batch
 from shapeloss.tasks.refine.settings import Refining
 
@@ -33,6 +35,7 @@ WITHOUT = {
     "`fall`": {"fall": math.inf},
     "`rise`": {"rise": math.inf},
     "`unevenness`": {"unevenness": math.inf},
+    "`least_blur`": {"least_blur": 0},
     "`leak`": {"leak": math.inf},
     "`speck`": {"speck": 0},
     "`widest_gap`": {"widest_gap": 0},
@@ -107,6 +110,13 @@ def _checks(data: Path) -> Iterator[tuple[str, Iterator[Check]]]:
         Check(model, form(Forms(case, 4, SIZES[seed % 3], seed)), spacing, _harmed(case.labels))
         for seed, case in enumerate(frames)
         for form in FORMS.values()
+    )  # fmt: skip
+    abdomens, scans, _ = in_turn("organ", load(readers.abdomens, data), 13)[0]
+    yield "Blurred organs harmed", (
+        Check(organ, logits, case.spacing, _harmed(case.labels))
+        for seed, case in enumerate(scans[:2])
+        for logits in [Forms(case, 14, 6, seed).blurred()]
+        for organ in filter(knows_outline, abdomens)
     )  # fmt: skip
     yield "Faint leaks left", (_leaking(model, case) for case in frames)
     yield "Swapped labels redrawn", (_swapped(model, case) for case in frames)

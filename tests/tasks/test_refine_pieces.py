@@ -70,3 +70,12 @@ def test_evenly_smooth_logits_keep_an_outline_that_the_model_cannot_draw(
     logits = 0.2 * torch.randn(sdm.shape).to(device) - width * torch.tanh(sdm / width)
     assert dice(model.refine(logits) > 0, truth) > 0.99
     assert dice(model.refine(logits, strength=np.inf) > 0, truth) < 0.98
+
+
+def test_an_edge_whose_sharpness_varies_a_little_stays(model, dims, device):
+    truth = kidney_masks(dims, [100], device)
+    truth = truth | truth.roll(3, 2) & truth.roll(-5, 3)
+    sdm = sl.signed_distance(truth, spacing=SPACING[dims])
+    ripple = 1 + 0.1 * torch.arange(sdm.shape[-1], device=device).div(6).sin()
+    sdm += torch.rand(sdm.shape).to(device).sub(0.5) * 0.9 * min(SPACING[dims])
+    assert torch.equal(model.refine(-ripple * torch.tanh(sdm / 8)) > 0, truth)

@@ -76,7 +76,8 @@ def _measure_blur(crop: Crop) -> np.ndarray:
     # An edge may be evenly sharp in voxels, or in millimetres.
     window = [2 * round(2 * max(crop.spacing) / step) + 1 for step in crop.spacing]
     peaks = highest, scipy.ndimage.maximum_filter(margins, window)
-    return (1 - np.maximum(*(peak / usual_margin(peak[surface]) for peak in peaks))).clip(min=0)
+    blur = (1 - np.maximum(*(peak / usual_margin(peak[surface]) for peak in peaks))).clip(min=0)
+    return blur if np.quantile(blur[surface], 0.9) > settings.least_blur else none
 
 
 def _find_leaks(crop: Crop, depths: Tensor, cores: np.ndarray) -> np.ndarray:

@@ -21,6 +21,8 @@ class Refining:
         rise: and the voxel's is under this share of one within two voxels.
         unevenness: The outline stays if the margins along it are spread more than this many times
             as widely, or as narrowly, as those of a smooth field.
+        least_blur: It also stays unless a tenth of it is less sharp than usual by this share, since
+            a correct edge varies somewhat too.
         leak: Without such doubt, a weak patch still moves if it lies mostly this far from where the
             match has its label, in truncations.
         speck: Pieces and holes up to this share of their structure are mended unasked. If they were
@@ -35,11 +37,12 @@ class Refining:
     matching: Matching = Matching(noise=0.009, alignments=8, coarse=False)
     growth: float = 0.03
     weak: float = 0.5
-    gain: float = 4.0
-    least_doubt: float = 0.025
+    gain: float = 6.0
+    least_doubt: float = 0.03
     fall: float = 0.3
     rise: float = 0.4
-    unevenness: float = 2.0
+    unevenness: float = 1.5
+    least_blur: float = 0.25
     leak: float = 0.5
     speck: float = 0.015
     widest_gap: float = 0.3
