@@ -16,6 +16,7 @@ from shapeloss.losses._coverage import Coverage
 from shapeloss.losses._migrations import migrate_terms
 from shapeloss.losses._organs import common_spacing
 from shapeloss.losses._term import Loss, Measured, SegmentationLoss, advance_ramp
+from shapeloss.losses.shape_feature import ShapeFeatureLoss
 from shapeloss.losses.uncertainty import UncertaintyWeighting
 
 Calibration: TypeAlias = Literal["running", "learnable"] | None
@@ -37,6 +38,8 @@ class CompositeLoss(SegmentationLoss):
         base: A loss that is neither calibrated nor faded in. Coarse outputs get only this.
         calibration: Replaces each value `L` by `L / σ² + log σ²`; see `UncertaintyWeighting`. The
             loss may then be negative, so choose checkpoints by `terms["total"]`.
+        anchor: If a `ShapeFeatureLoss` reads a second head, the weight of its `hinge`, which is
+            added like the base. The features alone do not tie a map's zero level to the image.
         ramp_steps: The training calls over which the terms fade in.
         spacing: For all terms. By default that of the terms, which must then agree.
         ignore_index: Likewise, but the base may have its own.
@@ -54,6 +57,7 @@ class CompositeLoss(SegmentationLoss):
 
     weighting: UncertaintyWeighting | None
     steps: Tensor
+    _latest_anchor: Tensor
     _latest: Tensor  # the last call's base, and then its values
 
     def __init__(
@@ -63,12 +67,15 @@ class CompositeLoss(SegmentationLoss):
         weights: Mapping[str, float] | None = None,
         base: Loss | None = None,
         calibration: Calibration = None,
+        anchor: float = 1.0,
         ramp_steps: int = 0,
         spacing: Spacing | None = None,
         ignore_index: int = -100,
         sigmoid: bool = False,
     ) -> None:
         _check_arguments(terms, weights or {}, calibration, ramp_steps)
+        if not 0 <= anchor < math.inf:
+            raise ValueError(f"anchor must be a finite weight of 0 or more, but is {anchor}.")
         parts = [_as_term(term) for term in terms.values()]
         bases = [] if base is None else [_as_term(base)]
         members = bases + parts
@@ -87,6 +94,8 @@ class CompositeLoss(SegmentationLoss):
         self.weights = {group: float((weights or {}).get(group, 1)) for group in terms}
         self.groups, self.calibration, self.ramp_steps = tuple(terms), calibration, ramp_steps
         self._parts, self._bases = parts, bases
+        self.anchor, self._anchored = anchor, False
+        self._features = [part for part in parts if isinstance(part, ShapeFeatureLoss)]
         self._widths = [len(_columns(part)) for part in parts]
         self.names = _name_values(self.groups, parts)
 
@@ -96,6 +105,7 @@ class CompositeLoss(SegmentationLoss):
         self.weighting = calibration and UncertaintyWeighting(len(self.names), mode=calibration)
         self.register_state("steps", torch.zeros((), dtype=torch.long))
         self.register_state("_latest", torch.zeros(1 + len(self.names)).float(), saved=False)
+        self.register_state("_latest_anchor", torch.zeros(()).float(), saved=False)
 
     def request(self, batch: Batch) -> Request:
         """What all terms need, as far as one pass can give it."""
@@ -125,7 +135,13 @@ class CompositeLoss(SegmentationLoss):
             counts = torch.cat([result.counts for result in results])
             means = self.weighting.calibrate_means(values[1:], counts)
         ramp = advance_ramp(self.steps, self.ramp_steps, self.learning)
-        return base + ramp * self._weighted_sum(self._by_group(means))
+        total = base + ramp * self._weighted_sum(self._by_group(means))
+        self._anchored = batch.sdm is not None and len(self._features) > 0 and self.anchor > 0
+        if not self._anchored or batch.raw.numel() == 0:
+            return total
+        hinge = self._features[0].hinge(batch)  # all of them read the same maps
+        self._latest_anchor.copy_(hinge.detach())
+        return total + self.anchor * hinge
 
     def default_spacing(self) -> Spacing | None:
         """The constructor's spacing, or else that of the shape models' fit."""
@@ -184,7 +200,8 @@ class CompositeLoss(SegmentationLoss):
 
     def _totals(self, values: Tensor) -> dict[str, Tensor]:
         total = values[0] + self._weighted_sum(self._by_group(values[1:]))
-        return {"total": total} if self.base is None else {"total": total, "base": values[0]}
+        totals = {"total": total} if self.base is None else {"total": total, "base": values[0]}
+        return totals | ({"anchor": self._latest_anchor.clone()} if self._anchored else {})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         migrate_terms(self, state_dict, prefix)

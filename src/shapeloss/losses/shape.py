@@ -1,16 +1,12 @@
 """A preset: a base loss plus the calibrated shape terms, for any network."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off
-from shapeloss.geometry.sampling import per_sample
 from shapeloss.losses._batch import Batch
 from shapeloss.losses._checkpoints import ModelSignature
 from shapeloss.losses._encoder import Align, Encoder
@@ -61,8 +57,7 @@ class ShapeLoss(CompositeLoss):
         align: For the features; see `ShapeFeatureLoss`.
         norm: `"l1"` or `"l2"`, for all groups but `"voxels"`. By default `"l1"`, but `"l2"` for
             modes that the target's pose aligns.
-        anchor: The weight of a hinge that gives a second head's maps the sign of the labels.
-            The features alone do not tie a map's zero level to the image, and it can collapse.
+        anchor: For a second head; see `CompositeLoss`.
         ramp_steps: The training calls over which the groups fade in; 0 for none.
         ignore_index: The label of voxels to leave out.
         sigmoid: Whether each channel is a region of its own, which may overlap the others.
@@ -78,9 +73,6 @@ class ShapeLoss(CompositeLoss):
         >>> criterion.coverage()
         {'whole': 1.0, 'absent': 0.0, 'cut': 0.0, 'misfit': 0.0}
     """
-
-    _anchor_units: Tensor
-    _latest_anchor: Tensor
 
     def __init__(
         self,
@@ -102,27 +94,20 @@ class ShapeLoss(CompositeLoss):
         weights = _read_weights(weights, encoder)
         if require_head and weights.keys() <= {"voxels", "moments"}:
             raise ValueError("require_head is set, but no group reads a second head. Pass a model.")
-        if not 0 <= anchor < math.inf:
-            raise ValueError(f"anchor must be a finite weight of 0 or more, but is {anchor}.")
         super().__init__(
             {group: _term(group, encoder, norm, require_head) for group in weights},
             weights=weights,
             base=DiceCrossEntropyLoss() if base is None else None if base is False else base,
             calibration=calibration,
+            anchor=anchor,
             ramp_steps=ramp_steps,
             spacing=spacing,
             ignore_index=ignore_index,
             sigmoid=sigmoid,
         )
-        self.encoder, self.align, self.norm, self.anchor = encoder, align, norm, anchor
-        self.require_head, self._anchored = require_head, False
+        self.encoder, self.align, self.norm, self.require_head = encoder, align, norm, require_head
         if encoder is not None:
-            organs = self.hold(encoder.organs)
-            self.model_signature = ModelSignature(organs.models)
-            sizes = [one.frame.truncation * one.frame.volume for one in organs.models]
-            units = torch.tensor(organs.per_structure(sizes), dtype=torch.float32)
-            self.register_state("_anchor_units", units, saved=False)
-            self.register_state("_latest_anchor", units.new_zeros(()), saved=False)
+            self.model_signature = ModelSignature(self.hold(encoder.organs).models)
 
     @classmethod
     def paper(cls, model: Models, **options: Any) -> "ShapeLoss":
@@ -140,35 +125,12 @@ class ShapeLoss(CompositeLoss):
         return cls(model, **published | options)
 
     def compute(self, batch: Batch) -> Tensor:
-        """The sum, and with a second head its anchor."""
-        total = super().compute(batch)
-        if batch.coarse or batch.raw.numel() == 0:
-            return total
+        """The sum. Even without the features, `coverage` counts the whole organs."""
         has_features = "pose" in self.groups or "modes" in self.groups
-        if self.encoder is not None and not has_features:  # `coverage` still counts
+        if self.encoder is not None and not (has_features or batch.coarse) and batch.raw.numel():
             with autocast_off(batch.raw.device):
                 self.encoder.targets(batch, self.encoder.organs.by_model(batch))
-        self._anchored = has_features and batch.sdm is not None and self.anchor > 0
-        if not self._anchored:
-            return total
-        hinge = self._hinge(batch)
-        self._latest_anchor.copy_(hinge.detach())
-        return total + self.anchor * hinge
-
-    def _hinge(self, batch: Batch) -> Tensor:
-        """How far the maps miss the labels' sign, per organ. It is 0 for the true SDM."""
-        assert self.organs is not None
-        structures, spacing = self.organs.structures(batch), batch.spacing
-        sdm = batch.predicted_distances(len(structures))
-        # No voxel's centre is nearer to a surface than half a step.
-        margin = per_sample(spacing.amin(1) / 2, sdm)
-        shortfall = F.relu(margin + torch.where(batch.inside(structures), sdm, -sdm))
-        sums = batch.mask(shortfall, structures).flatten(2).sum(2)
-        return (sums * spacing.prod(1, keepdim=True) / self._anchor_units).mean()
-
-    def _totals(self, values: Tensor) -> dict[str, Tensor]:
-        anchor = {"anchor": self._latest_anchor.clone()} if self._anchored else {}
-        return super()._totals(values) | anchor
+        return super().compute(batch)
 
     def _saved_state(self, prefix: str) -> dict[str, Tensor]:
         counts = {prefix + "status_counts": self.encoder.coverage.counts} if self.encoder else {}

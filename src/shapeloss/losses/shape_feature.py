@@ -11,6 +11,7 @@ from shapeloss._utils.checks import Problem
 from shapeloss._utils.spacing import Spacing
 from shapeloss._utils.tensors import autocast_off, average, read_maps
 from shapeloss.geometry.pose import parameter_names
+from shapeloss.geometry.sampling import per_sample
 from shapeloss.losses._batch import Batch, Request, TwoHeadedOutput
 from shapeloss.losses._encoder import Align, Encoder
 from shapeloss.losses._migrations import migrate_models
@@ -73,6 +74,7 @@ class ShapeFeatureLoss(SegmentationLoss):
     )
     _columns: Tensor
     _shares: Tensor
+    _hinge_units: Tensor
 
     def __init__(
         self,
@@ -108,6 +110,9 @@ class ShapeFeatureLoss(SegmentationLoss):
         self.register_state("_activity", torch.ones(len(names), dtype=torch.float32), saved=False)
         self.register_state("_columns", torch.tensor(columns), saved=False)
         self.register_state("_shares", torch.tensor(shares, dtype=torch.float32), saved=False)
+        sizes = [one.frame.truncation * one.frame.volume for one in organs.models]
+        units = torch.tensor(organs.per_structure(sizes), dtype=torch.float32)
+        self.register_state("_hinge_units", units, saved=False)
 
     def request(self, batch: Batch) -> Request:
         """With one head, the probabilities of the models' labels."""
@@ -122,6 +127,16 @@ class ShapeFeatureLoss(SegmentationLoss):
     def combine(self, values: Tensor) -> Tensor:
         """The mean over the models of each model's mean."""
         return (values * self._shares).sum()
+
+    def hinge(self, batch: Batch) -> Tensor:
+        """How far a second head's maps miss the labels' sign, per organ: 0 for the true SDM."""
+        structures, spacing = self.encoder.organs.structures(batch), batch.spacing
+        sdm = batch.predicted_distances(len(structures))
+        # No voxel's centre is nearer to a surface than half a step.
+        margin = per_sample(spacing.amin(1) / 2, sdm)
+        shortfall = (margin + torch.where(batch.inside(structures), sdm, -sdm)).relu()
+        sums = batch.mask(shortfall, structures).flatten(2).sum(2)
+        return (sums * spacing.prod(1, keepdim=True) / self._hinge_units).mean()
 
     def forward(
         self,
