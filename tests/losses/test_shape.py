@@ -318,7 +318,7 @@ def test_the_anchor_is_a_hinge_on_the_sign_that_the_true_map_does_not_feel(model
     values = [features_alone(model_2d, anchor=a)(output_of(sdm, 2), labels) for a in (0, 3)]
     assert (values[1] - values[0]).item() == pytest.approx(3 * expected, rel=1e-4)
     composed = sl.CompositeLoss({"features": sl.ShapeFeatureLoss(model_2d)})
-    extra = composed(output_of(sdm, 2), labels) - composed.terms["features"]
+    extra = composed(output_of(sdm, 2), labels) - composed.terms["total"]
     assert extra.item() == pytest.approx(expected, rel=1e-4)
     criterion = sl.ShapeLoss.paper(model_2d)
     criterion(output_of(distances(labels), 2), labels)
