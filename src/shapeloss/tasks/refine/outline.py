@@ -81,13 +81,13 @@ def _measure_blur(crop: Crop) -> np.ndarray:
 
 
 def _find_leaks(crop: Crop, depths: Tensor, cores: np.ndarray) -> np.ndarray:
-    """Weak patches that stand out from all around them, and lie mostly far from the match's label.
+    """Weak parts of the organ that stand out from all around, and lie far from the match's label.
 
     A band along the outline is no such patch, and neither is a tile whose logits are all smaller.
     """
     depth = np.select([crop.labels == label for label in crop.classes.labels], depths.numpy())
     patches, leaks = find_pieces(crop.weak), np.zeros_like(cores)
-    far = depth < -crop.settings.leak
+    far = (depth < -crop.settings.leak) & crop.own
     refuted = (patches.count(far) > patches.sizes / 2) & (patches.count(far & cores) > 0)
     for patch in np.flatnonzero(refuted).tolist():
         box = grow_box(patches.box([patch]), 1, leaks.shape)

@@ -23,8 +23,8 @@ class Refining:
             as widely, or as narrowly, as those of a smooth field.
         least_blur: It also stays unless a tenth of it is less sharp than usual by this share, since
             a correct edge varies somewhat too.
-        leak: Without such doubt, a weak patch still moves if it lies mostly this far from where the
-            match has its label, in truncations.
+        leak: Without such doubt, a weak part of the organ still moves if it lies mostly this far
+            from where the match has its label, in truncations.
         speck: Pieces and holes up to this share of their structure are mended unasked. If they were
             right after all, that costs under one point of Dice.
         widest_gap: That is closed between two pieces, in radii; in a ring, twice this.
