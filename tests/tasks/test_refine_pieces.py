@@ -79,3 +79,11 @@ def test_an_edge_whose_sharpness_varies_a_little_stays(model, dims, device):
     ripple = 1 + 0.1 * torch.arange(sdm.shape[-1], device=device).div(6).sin()
     sdm += torch.rand(sdm.shape).to(device).sub(0.5) * 0.9 * min(SPACING[dims])
     assert torch.equal(model.refine(-ripple * torch.tanh(sdm / 8)) > 0, truth)
+
+
+def test_faint_background_is_no_leak(model_2d, device):
+    truth = kidney_masks(2, [100], device, max_angle=0, max_shift=0)
+    cleft, start = torch.zeros_like(truth), truth[0, 0, 24].byte().argmax()
+    cleft[..., 21:28, start : start + 11] = True
+    logits = torch.where(truth & cleft, -0.5, 12.0 * truth - 6)
+    assert torch.equal(model_2d.refine(logits) > 0, logits > 0)
