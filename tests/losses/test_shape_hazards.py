@@ -75,8 +75,8 @@ def test_the_published_form_needs_its_head_only_in_training(model_2d):
 @pytest.mark.parametrize("cut", [True, False])
 @pytest.mark.parametrize("kind", ["paper", "default", "alone", "nested"])
 def test_features_that_seldom_act_warn_once(model_2d, kind, cut, monkeypatch):
-    monkeypatch.setattr("shapeloss.losses._term._PATIENCE", 4)
-    monkeypatch.setattr("shapeloss.losses._term._MOMENTUM", 0.5)
+    monkeypatch.setattr(sl.SegmentationLoss, "patience", 4)
+    monkeypatch.setattr("shapeloss.losses._term.MOMENTUM", 0.5)
     criterion = {"paper": sl.ShapeLoss.paper, "default": sl.ShapeLoss}.get(
         kind, sl.ShapeFeatureLoss
     )(model_2d)
@@ -171,7 +171,7 @@ def test_the_callers_model_stays_where_and_as_it_is(model_2d):
 
 
 def test_one_model_that_never_acts_is_named(model_2d, monkeypatch):
-    monkeypatch.setattr("shapeloss.losses._term._MOMENTUM", 1.0)
+    monkeypatch.setattr("shapeloss.losses._term.MOMENTUM", 1.0)
     labels = torch.cat([kidney_masks(2, [100]), 2 * kidney_masks(2, [101])[:, :, :33]], 2)
     criterion = sl.ShapeLoss({1: model_2d, 2: model_2d})
     criterion(torch.zeros(1, 3, *labels.shape[2:]), labels)
