@@ -1,5 +1,7 @@
 """Moving a shape until it agrees with the labels."""
 
+from __future__ import annotations  # torch 2.6 cannot trace the annotations of inner functions
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -64,7 +66,7 @@ class Anchor(Module):
 
         Each labelled voxel is added to its cell, since sampling the image would miss most clicks.
         """
-        in_cells = pose._replace(scale=pose.scale * self.solver.space.step)
+        in_cells = Pose(pose.rotation, pose.translation, pose.scale * self.solver.space.step)
         cells = nearest_cells(known.shape[2:], spacing, in_cells, self._cells.expand_as(spacing))
         counted = torch.cat([truth, known], 1).flatten(2)
         sums = counted.new_zeros(*counted.shape[:2], len(self._border))

@@ -4,6 +4,8 @@
 is a robust fit instead.
 """
 
+from __future__ import annotations  # torch 2.6 cannot trace the annotations of inner functions
+
 from typing import NamedTuple
 
 import numpy as np
