@@ -1,19 +1,17 @@
 """Each task's arms, and their options: the best of those tried on the validation patients.
 
-The library's own arms run with its defaults. The validation records hold the peers' trials.
+The library's own arms run with its defaults, and the amplified losses also with a chosen peak. The
+validation records hold the trials.
 """
 
 _OURS = ["dice-ce", "shape", "one-head", "two-heads", "paper"]
 _DENSE_PEERS = ["more-ce", "boundary,weight=0.3", "hausdorff,weight=0.03"]
+_AMPLIFIED = ["amplified-ce,peak=2", "amplified-mse,peak=2,amplified_weight=1"]
 _BOUNDS = ["partial-loss", "shape-loss", "dense"]
 _PEERS = ["self-training", "size-prior", "size-then-self-training", "trained-on-walker"]
-_ON_COMPLETIONS = ["trained-on-complete", "completed-again", "trained-on-complete-with-walker"]
+_ON_COMPLETIONS = ["trained-on-complete", "trained-on-complete-with-walker"]
 _COMPLETING = ["walker", "complete", "complete-with-walker"]
-_SCALING = [
-    "shape-loss,length=1.5",
-    *(f"shape-loss,masks={n}" for n in (12, 48)),
-    *(f"dense,count={n}" for n in (10, 25, 50)),
-]
+_SCALING = ["shape-loss,masks=12", *(f"dense,count={n}" for n in (10, 25, 50))]
 
 DEFAULT_ARMS = {
     "echo-10": [*_OURS, *_DENSE_PEERS],
@@ -21,7 +19,7 @@ DEFAULT_ARMS = {
     "echo-400": _OURS,
     "hippocampus-8": [*_OURS, *_DENSE_PEERS],
     "hippocampus-8-residual": ["dice-ce"],
-    "oct-lesions": ["ce", "amplified-ce", "mse", "amplified-mse"],
+    "oct-lesions": ["ce", "mse", "dice-ce", "amplified-ce", "amplified-mse", *_AMPLIFIED],
     "echo-clicks": [*_BOUNDS, *_PEERS, *_SCALING, *_COMPLETING],
     "echo-other-phase": ["partial-loss", "shape-loss"],
     "cine-scribbles": [*_BOUNDS, "self-training", "size-prior"],
