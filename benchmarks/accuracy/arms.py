@@ -33,7 +33,6 @@ class Plan(NamedTuple):
         start: An arm whose network to go on from, for half as many steps again.
         relabel: Gives the labels from that network's logits.
         rows: The scans to use.
-        length: Multiplies the number of steps.
     """
 
     criterion: Criterion
@@ -42,7 +41,6 @@ class Plan(NamedTuple):
     start: str | None = None
     relabel: Callable[[Tensor], Tensor] | None = None
     rows: Tensor | slice = slice(None)
-    length: float = 1.0
     learning_rate: float = LEARNING_RATE
 
 
@@ -109,12 +107,9 @@ def self_training(task: Task, seed: int, source: str = "partial-loss", sure: flo
     return Plan(sl.DiceCrossEntropyLoss(), start=source, relabel=relabel)
 
 
-def shape_loss(
-    task: Task, seed: int, masks: int | None = None, length: float = 1.0, **options
-) -> Plan:
-    """A `length` of 1.5 gives it as many steps as the arms that train twice."""
+def shape_loss(task: Task, seed: int, masks: int | None = None, **options) -> Plan:
     model = task.shape_model(seed, count=masks)
-    return Plan(sl.PartialLabelLoss(model, spacing=task.spacing, **options), length=length)
+    return Plan(sl.PartialLabelLoss(model, spacing=task.spacing, **options))
 
 
 def trained_on(task: Task, seed: int, source: str, sure: float = 0.0) -> Plan:
@@ -122,17 +117,6 @@ def trained_on(task: Task, seed: int, source: str, sure: float = 0.0) -> Plan:
     probabilities = completion(task, source, task.labelled(seed).images, task.annotated(seed))
     sureness, labels = probabilities.max(1, keepdim=True)
     return Plan(sl.DiceCrossEntropyLoss(), labels=labels.masked_fill(sureness < sure, UNLABELLED))
-
-
-def completed_again(task: Task, seed: int) -> Plan:
-    """Go on from `trained-on-complete`, with that network's logits as evidence."""
-
-    def relabel(logits: Tensor) -> Tensor:
-        model, labels = task.shape_model(seed), task.annotated(seed)
-        again = model.complete(labels, logits=logits, spacing=task.spacing)
-        return again.max(1, keepdim=True).indices
-
-    return Plan(sl.DiceCrossEntropyLoss(), start="trained-on-complete", relabel=relabel)
 
 
 def walker(task: Task, images: Tensor, labels: Tensor, **options: float) -> Tensor:
@@ -182,7 +166,6 @@ ARMS: dict[str, Callable[..., Plan | Tensor]] = {
     "trained-on-walker": partial(trained_on, source="walker"),
     "trained-on-complete": partial(trained_on, source="complete"),
     "trained-on-complete-with-walker": partial(trained_on, source="complete-with-walker"),
-    "completed-again": completed_again,
     **COMPLETING,
 }
 

@@ -35,7 +35,7 @@ def arm_logits(task: Task, arm: str, seed: int, images: Tensor) -> Tensor:
 
 
 def _train(net: nn.Module, task: Task, plan: Plan, seed: int) -> tuple[dict[str, Tensor], float]:
-    images, steps, seconds = task.labelled(seed).images, round(task.dataset.steps * plan.length), 0
+    images, steps, seconds = task.labelled(seed).images, task.dataset.steps, 0
     labels = task.annotated(seed) if plan.labels is None else plan.labels
     if plan.start:
         source, seconds = trained(task, plan.start, seed)
