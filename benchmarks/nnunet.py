@@ -33,6 +33,7 @@ LABELS = {"background": 0, "anterior": 1, "posterior": 2}
 CASES, EPOCHS, STEPS, STN_STEPS = 30, 4, 100, 200
 # In the environment, it makes a training stop half-way, with this exit status.
 INTERRUPT, INTERRUPTED = "BENCHMARK_INTERRUPT", 3
+SEED = "BENCHMARK_SEED"  # likewise, since nnU-Net's command builds the trainer
 
 
 class Stock(nnUNetTrainerAdam):
@@ -43,14 +44,14 @@ class Stock(nnUNetTrainerAdam):
 
     def initialize(self) -> None:
         torch.set_num_threads(1)
-        torch.manual_seed(0)
+        torch.manual_seed(int(os.environ[SEED]))
         self.num_epochs, self.save_every = EPOCHS, EPOCHS // 2
         self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = STEPS, 2
         super().initialize()
 
     def on_train_epoch_start(self) -> None:
         for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(self.current_epoch)
+            seed(int(os.environ[SEED]) * EPOCHS + self.current_epoch)
         super().on_train_epoch_start()
 
     def train_step(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -231,7 +232,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True, help="holds hippocampus/")
     parser.add_argument("--work", type=Path, help="keep nnU-Net's folders and logs here")
+    parser.add_argument("--seed", type=int, default=0, help="of the first weights and the batches")
     arguments = parser.parse_args()
+    os.environ[SEED] = str(arguments.seed)
     with tempfile.TemporaryDirectory() as scratch:
         compare(arguments.data / "hippocampus", (arguments.work or Path(scratch)).resolve())
 
