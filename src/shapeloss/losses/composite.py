@@ -73,9 +73,7 @@ class CompositeLoss(SegmentationLoss):
         ignore_index: int = -100,
         sigmoid: bool = False,
     ) -> None:
-        _check_arguments(terms, weights or {}, calibration, ramp_steps)
-        if not 0 <= anchor < math.inf:
-            raise ValueError(f"anchor must be a finite weight of 0 or more, but is {anchor}.")
+        _check_arguments(terms, weights or {}, calibration, anchor, ramp_steps)
         parts = [_as_term(term) for term in terms.values()]
         bases = [] if base is None else [_as_term(base)]
         members = bases + parts
@@ -265,7 +263,11 @@ def check_weights(weights: Mapping[str, float], names: tuple[str, ...]) -> None:
 
 
 def _check_arguments(
-    terms: Mapping[str, Loss], weights: Mapping[str, float], calibration: Any, ramp_steps: int
+    terms: Mapping[str, Loss],
+    weights: Mapping[str, float],
+    calibration: Any,
+    anchor: float,
+    ramp_steps: int,
 ) -> None:
     if not (isinstance(terms, Mapping) and terms and all(map(callable, terms.values()))):
         raise TypeError(f"terms must map at least one name to a loss, but is {terms!r:.60}.")
@@ -276,5 +278,7 @@ def _check_arguments(
         raise ValueError(
             f"calibration must be None, 'learnable' or 'running', but is {calibration!r}."
         )
+    if not 0 <= anchor < math.inf:
+        raise ValueError(f"anchor must be a finite weight of 0 or more, but is {anchor}.")
     if ramp_steps < 0:
         raise ValueError(f"ramp_steps must be 0 or more, but is {ramp_steps}.")

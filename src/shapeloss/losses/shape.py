@@ -126,8 +126,7 @@ class ShapeLoss(CompositeLoss):
 
     def compute(self, batch: Batch) -> Tensor:
         """The sum. Even without the features, `coverage` counts the whole organs."""
-        has_features = "pose" in self.groups or "modes" in self.groups
-        if self.encoder is not None and not (has_features or batch.coarse) and batch.raw.numel():
+        if self.encoder is not None and not (self._features or batch.coarse) and batch.raw.numel():
             with autocast_off(batch.raw.device):
                 self.encoder.targets(batch, self.encoder.organs.by_model(batch))
         return super().compute(batch)
