@@ -23,17 +23,19 @@ def run(data: Path, split: str) -> str:
     """Each organ is alone in its image, so that no other label shields a piece of it."""
     rows = []
     for name, trials in organs(data):
-        whole, noisy, ends = [], [], []
+        dice, ends = [], []
         for seed, (model, case) in enumerate(trials):
             mask, options = case.labels.bool(), {"spacing": case.spacing}
-            whole.append(100 * metrics.dice(model.refine(mask, **options), mask))
-            logits = Forms(case, 2, 6, seed).noisy()
-            noisy.append(100 * metrics.dice(model.refine(logits, **options).argmax(0), mask))
+            logits = [form(Forms(case, 2, 6, seed)) for form in (Forms.noisy, Forms.blurred)]
+            refined = [model.refine(mask, **options)]
+            refined += [model.refine(own, **options).argmax(0) for own in logits]
+            dice.append([100 * metrics.dice(own, mask) for own in refined])
             gapped, end = with_gap(mask)
             ends.append(is_lost(end, model.refine(gapped, **options)))
         poor = sum(not knows_outline(model) for model, _ in trials)
-        rows.append([name, len(ends), poor, f"{min(whole):.1f}", f"{min(noisy):.1f}", sum(ends)])
-    header = ["Organ", "Cases", "Poor model", "Lowest Dice", "Of noisy logits", "Ends lost"]
+        lowest = (f"{value:.1f}" for value in np.min(dice, 0))
+        rows.append([name, len(ends), poor, *lowest, sum(ends)])
+    header = ["Organ", "Cases", "Poor model", "Lowest Dice", "If noisy", "If blurred", "Ends lost"]
     lost = [_millilitres_lost(*pair) for pair in with_tumours(data)]
     most = f"Of {len(lost)} kidneys with a tumour, none loses more than {max(lost):.2f} ml."
     return f"{table(header, rows)}\n\n{most}"
